@@ -1,0 +1,42 @@
+"""Lazy tensors and their evaluation. Only evaluation imports an array library."""
+
+from streamconv.tensors.dtypes import DType
+from streamconv.tensors.lazy import (
+    Cast,
+    Concat,
+    Elementwise,
+    Finite,
+    Merged,
+    Scaled,
+    Shape,
+    Tensor,
+    View,
+    concat,
+    literal,
+    stack,
+    stored,
+    whole_file,
+    zeros,
+)
+from streamconv.tensors.sources import Literal, Source
+
+__all__ = [
+    "Cast",
+    "Concat",
+    "DType",
+    "Elementwise",
+    "Finite",
+    "Literal",
+    "Merged",
+    "Scaled",
+    "Shape",
+    "Source",
+    "Tensor",
+    "View",
+    "concat",
+    "literal",
+    "stack",
+    "stored",
+    "whole_file",
+    "zeros",
+]

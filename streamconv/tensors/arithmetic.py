@@ -1,0 +1,109 @@
+"""Float arithmetic on raw bits, with the same result on every device: nearest even, and one NaN."""
+
+import numpy as np
+
+from streamconv.tensors.arrays import Array, Arrays
+from streamconv.tensors.dtypes import FP8, DType
+
+# Arithmetic makes several wide temporaries, and this many elements of each fit in a core's cache.
+BLOCK = 1 << 16
+INFINITY = {DType.F16: 0x7C00, DType.BF16: 0x7F80, DType.F32: 0x7F80_0000, DType.F64: 0x7FF0 << 48}
+# These FP8 types have no infinity, or spend their last codes on it and on NaN.
+INFINITY |= {DType.F8_E4M3: 0x7F, DType.F8_E5M2: 0x7C}
+NAN = {DType.F16: 0x7E00, DType.BF16: 0x7FC0, DType.F32: 0x7FC0_0000}
+
+
+def cast(arrays: Arrays, bits: Array, old: DType, new: DType) -> Array:
+    """Raises OverflowError if a finite value has no finite neighbour in `new`."""
+    if old.size == 2 and DType.F16 in (old, new):
+        result = arrays.look_up(_table(arrays, old, new), bits)
+    else:
+        result = _round(arrays, _to_float32(arrays, bits, old), new)
+    if not all_finite(result, new):
+        if ((magnitude(result, new) >= INFINITY[new]) & (magnitude(bits, old) < INFINITY[old])).any():
+            raise OverflowError
+        result = arrays.xp.where(magnitude(result, new) > INFINITY[new], NAN[new], result)
+    return result
+
+
+def dequantise(arrays: Arrays, codes: Array, old: DType, scales: Array, scale_type: DType, new: DType) -> Array:
+    with np.errstate(all="ignore"):
+        products = _to_float32(arrays, codes, old) * _to_float32(arrays, scales, scale_type)
+    return cast(arrays, products.view(arrays.xp.int32), DType.F32, new)
+
+
+def magnitude(bits: Array, dtype: DType) -> Array:
+    return bits & ((1 << 8 * dtype.size - 1) - 1)
+
+
+def all_finite(bits: Array, dtype: DType) -> bool:
+    return bool(magnitude(bits, dtype).max() < INFINITY[dtype])
+
+
+def largest_difference(arrays: Arrays, left: Array, left_type: DType, right: Array, right_type: DType) -> float:
+    """NaN if only one side of a pair is NaN."""
+    largest = 0.0
+    for start in range(0, len(left), BLOCK):
+        a = _to_float64(arrays, left[start : start + BLOCK], left_type)
+        b = _to_float64(arrays, right[start : start + BLOCK], right_type)
+        with np.errstate(all="ignore"):
+            gaps = arrays.xp.where((a == b) | ((a != a) & (b != b)), 0.0, abs(a - b))
+        largest = float(np.maximum(largest, float(gaps.max())))
+    return largest
+
+
+def _to_float64(arrays: Arrays, bits: Array, dtype: DType) -> Array:
+    """Types that numpy has no numbers for count as their codes."""
+    xp = arrays.xp
+    if dtype in (DType.F16, DType.BF16, *FP8):
+        return arrays.convert(_to_float32(arrays, bits, dtype), xp.float64)
+    native = not dtype.is_quantised and dtype is not DType.C64
+    return arrays.convert(bits.view(getattr(xp, dtype.value)) if native else bits, xp.float64)
+
+
+def _to_float32(arrays: Arrays, bits: Array, dtype: DType) -> Array:
+    xp = arrays.xp
+    if dtype is DType.BF16:
+        wide = arrays.convert(bits, xp.int32)
+        wide <<= 16
+        return wide.view(xp.float32)
+    if dtype in FP8:
+        if (dtype, DType.F32) not in arrays.tables:
+            arrays.tables[dtype, DType.F32] = arrays.upload(_fp8_values(dtype).tobytes()).view(xp.float32)
+        return arrays.look_up(arrays.tables[dtype, DType.F32], bits)
+    with np.errstate(all="ignore"):
+        return arrays.convert(bits.view(getattr(xp, dtype.value)), xp.float32)
+
+
+def _round(arrays: Arrays, floats: Array, dtype: DType) -> Array:
+    xp = arrays.xp
+    if dtype is not DType.BF16:
+        with np.errstate(all="ignore"):
+            return arrays.convert(floats, getattr(xp, dtype.value)).view(arrays.bits[dtype.size])
+    if xp.isnan(floats.max()):  # rounding would carry a NaN's payload into its sign
+        floats = xp.where(xp.isnan(floats), float("nan"), floats)
+    bits = floats.view(xp.int32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return arrays.convert(rounded, xp.int16)
+
+
+def _fp8_values(dtype: DType) -> Array:
+    codes = np.arange(256)
+    if dtype is DType.F8_E5M2:  # the high byte of an fp16
+        return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
+    exponent, fraction = codes >> 3 & 15, (codes & 7) / 8
+    sizes = np.where(exponent, (1 + fraction) * 2.0 ** (exponent - 7), fraction * 2.0**-6)
+    return (np.where(codes & 0x7F == 0x7F, np.nan, sizes) * np.where(codes & 0x80, -1, 1)).astype(np.float32)
+
+
+def _table(arrays: Arrays, old: DType, new: DType) -> Array:
+    """Every value of `old` in `new`. numpy converts fp16 one element at a time, which a look-up beats."""
+    if (old, new) not in arrays.tables:
+        codes = arrays.xp.arange(1 << 8 * old.size, device=arrays.device)
+        bits = arrays.convert(codes, arrays.bits[old.size])
+        arrays.tables[old, new] = _round(arrays, _to_float32(arrays, bits, old), new)
+    return arrays.tables[old, new]

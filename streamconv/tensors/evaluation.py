@@ -1,0 +1,122 @@
+"""From a recipe to its bytes, on numpy or on torch."""
+
+from collections.abc import Iterator
+
+from streamconv.errors import FailedError
+from streamconv.storage import Buffer
+from streamconv.tensors import arithmetic
+from streamconv.tensors.arrays import Array
+from streamconv.tensors.dtypes import DType
+from streamconv.tensors.lazy import Concat, Elementwise, Finite, Merged, Scaled, Tensor, View
+from streamconv.tensors.reading import Reader
+
+# A tile is gathered, summed and written while it is still in the core's cache.
+TILE = 2 << 20
+# A transposing copy touches one cache line for each column, so it takes few columns at a time.
+TRANSPOSE_BLOCK = 128
+
+
+class Evaluator:
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.arrays = reader, reader.arrays
+        self.scratch = self.arrays.empty((TILE,), DType.U8)
+
+    def stream(self, tensor: Tensor, tile: int = TILE) -> Iterator[Buffer]:
+        """The tensor's bytes in row-major order. Each buffer is valid until the next is asked for."""
+        if len(self.scratch) < tile:
+            self.scratch = self.arrays.empty((tile,), DType.U8)
+        for part in tiles(tensor, tile):
+            if isinstance(part, View) and part.is_contiguous:
+                yield self.arrays.download(self.reader.span(part.source, part.offset, part.offset + part.nbytes))
+            else:
+                flat = self.scratch[: part.nbytes]
+                self._fill(part, flat.view(self.arrays.bits[part.dtype.size]).reshape(part.shape))
+                yield self.arrays.download(flat)
+
+    def array(self, tensor: Tensor) -> Array:
+        """The bits of a tensor that is small enough to hold. Not to be written to."""
+        if isinstance(tensor, View) and tensor.is_contiguous and tensor.numel:
+            return self._strided(tensor)
+        out = self.arrays.empty(tensor.shape, tensor.dtype)
+        if tensor.numel:
+            self._fill(tensor, out)
+        return out
+
+    def _fill(self, tensor: Tensor, out: Array) -> None:
+        if isinstance(tensor, View):
+            self._copy(tensor, out)
+        elif isinstance(tensor, Concat):
+            for part, start in zip(tensor.parts, tensor.bounds, strict=False):
+                self._fill(part, _cut(out, tensor.axis, start, start + part.shape[tensor.axis]))
+        elif isinstance(tensor, Merged):
+            self._fill(tensor.inner, out.reshape(tensor.inner.shape))  # splitting an axis never copies
+        else:
+            assert isinstance(tensor, Elementwise)
+            out[...] = self._compute(tensor).reshape(tensor.shape)
+
+    def _strided(self, view: View) -> Array:
+        return self.arrays.strided(self.reader.span(view.source, view.offset, view.end), view)
+
+    def _copy(self, view: View, out: Array) -> None:
+        if view.end - view.offset > self.reader.budget:  # few elements from a long span: read it in halves
+            axis = max(range(len(view.shape)), key=lambda a: view.strides[a] * (view.shape[a] > 1))
+            size = view.shape[axis]
+            for start, stop in (0, size // 2), (size // 2, size):
+                self._fill(view.narrow(axis, start, stop), _cut(out, axis, start, stop))
+        elif len(view.shape) > 1 and view.strides[-1] > 1 and self.arrays.device == "cpu":
+            source = self._strided(view)
+            for start in range(0, view.shape[-1], TRANSPOSE_BLOCK):
+                out[..., start : start + TRANSPOSE_BLOCK] = source[..., start : start + TRANSPOSE_BLOCK]
+        else:
+            out[...] = self._strided(view)
+
+    def _compute(self, tensor: Elementwise) -> Array:
+        inputs = [self.array(operand).reshape(-1) for operand in tensor.inputs]
+        result = self.arrays.empty((tensor.numel,), tensor.dtype)
+        block = arithmetic.BLOCK if self.arrays.device == "cpu" else len(result)
+        for start in range(0, len(result), block):
+            result[start : start + block] = self._apply(tensor, [bits[start : start + block] for bits in inputs])
+        return result
+
+    def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
+        if isinstance(tensor, Finite):
+            if not arithmetic.all_finite(inputs[0], tensor.dtype):
+                raise FailedError(f"{origins(tensor)} holds a NaN or an infinity. Convert an earlier checkpoint.")
+            return inputs[0]
+        try:
+            if isinstance(tensor, Scaled):
+                (codes, scales), types = inputs, [operand.dtype for operand in tensor.inputs]
+                return arithmetic.dequantise(self.arrays, codes, types[0], scales, types[1], tensor.dtype)
+            return arithmetic.cast(self.arrays, inputs[0], tensor.inputs[0].dtype, tensor.dtype)
+        except OverflowError:
+            raise FailedError(
+                f"{origins(tensor)} holds a value too large for {tensor.dtype}. Choose a --dtype with a wider range, "
+                "or leave it out."
+            ) from None
+
+
+def origins(tensor: Tensor) -> str:
+    return " or ".join(dict.fromkeys(view.origin for view in tensor.views() if view.origin))
+
+
+def tiles(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Parts of at most `limit` bytes whose bytes, one after another, are the tensor's."""
+    size = tensor.nbytes
+    if isinstance(tensor, Merged):
+        yield from tiles(tensor.inner, limit)
+    elif isinstance(tensor, Concat) and tensor.axis == 0:
+        for part in tensor.parts:
+            yield from tiles(part, limit)
+    elif size <= limit:
+        if size:
+            yield tensor
+    elif rows := limit // (size // tensor.shape[0]):
+        for start in range(0, tensor.shape[0], rows):
+            yield tensor.narrow(0, start, min(start + rows, tensor.shape[0]))
+    else:
+        for row in range(tensor.shape[0]):
+            yield from tiles(tensor.select(row), limit)
+
+
+def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
+    return array[(slice(None),) * axis + (slice(start, stop),)]

@@ -1,0 +1,134 @@
+"""Random chains of lazy operations give what eager torch gives, on both array libraries."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamconv.errors import FailedError
+from streamconv.tensors import DType, Literal, concat, stored, zeros
+from streamconv.tensors.arrays import Arrays, TorchArrays
+from streamconv.tensors.evaluation import Evaluator
+from streamconv.tensors.reading import Reader
+from tests.eager import lazy, raw
+
+FLOATS = [DType.F16, DType.BF16, DType.F32]
+libraries = pytest.mark.parametrize("arrays", [Arrays(), TorchArrays("cpu")], ids=["numpy", "torch"])
+
+
+def evaluate(tensor, arrays, tile=1 << 20, budget=1 << 20):
+    return b"".join(bytes(part) for part in Evaluator(Reader(arrays, budget)).stream(tensor, tile))
+
+
+@st.composite
+def shapes_of(draw, numel):
+    shape = []
+    for _ in range(draw(st.integers(0, 3))):
+        shape.append(draw(st.sampled_from([n for n in range(1, numel + 1) if numel % n == 0])))
+        numel //= shape[-1]
+    return (*shape, numel)
+
+
+@st.composite
+def recipes(draw, shape=None, dtype=None, depth=4):
+    """A lazy tensor and its eager twin."""
+    shape = shape or tuple(draw(st.lists(st.integers(1, 6), min_size=1, max_size=3)))
+    dtype = dtype or draw(st.sampled_from(FLOATS))
+    step = draw(
+        st.sampled_from(["narrow", "reshape", "permute", "concat", "cast"] if depth else ["stored"] * 5 + ["0"])
+    )
+    axis = draw(st.integers(0, len(shape) - 1))
+
+    def inner(shape, dtype=dtype):
+        return draw(recipes(tuple(shape), dtype, depth - 1))
+
+    def resized(size):
+        return (*shape[:axis], size, *shape[axis + 1 :])
+
+    if step == "0":
+        return zeros(shape, dtype), torch.zeros(shape, dtype=getattr(torch, dtype.value))
+    if step == "narrow":
+        before, after = draw(st.integers(0, 3)), draw(st.integers(0, 3))
+        tensor, eager = inner(resized(before + shape[axis] + after))
+        return tensor.narrow(axis, before, before + shape[axis]), eager.narrow(axis, before, shape[axis])
+    if step == "reshape":
+        tensor, eager = inner(draw(shapes_of(math.prod(shape))))
+        return tensor.reshape(shape), eager.reshape(shape)
+    if step == "permute":
+        order = tuple(draw(st.permutations(range(len(shape)))))
+        tensor, eager = inner([shape[order.index(a)] for a in range(len(shape))])
+        return tensor.permute(order), eager.permute(order)
+    if step == "concat" and shape[axis] > 1:
+        first = draw(st.integers(1, shape[axis] - 1))
+        tensors, eagers = zip(inner(resized(first)), inner(resized(shape[axis] - first)), strict=True)
+        return concat(tensors, axis), torch.cat(eagers, axis)
+    if step == "cast":
+        tensor, eager = inner(shape, draw(st.sampled_from(FLOATS)))
+        return tensor.cast(dtype), eager.to(getattr(torch, dtype.value))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    eager = torch.randn(shape, generator=generator).to(getattr(torch, dtype.value))
+    misalignment = draw(st.integers(0, 3))
+    return stored(Literal(bytes(misalignment) + raw(eager)), misalignment, shape, dtype), eager
+
+
+@libraries
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_any_range_of_any_recipe_equals_eager_torch(arrays, data):
+    tensor, eager = data.draw(recipes(depth=data.draw(st.integers(1, 6))))
+    assert tensor.shape == eager.shape
+    tile, budget = data.draw(st.sampled_from([8, 40, 4096])), data.draw(st.sampled_from([16, 4096]))
+    assert evaluate(tensor, arrays, tile, budget) == raw(eager)
+    start = data.draw(st.integers(0, tensor.numel))
+    stop = data.draw(st.integers(start, tensor.numel))
+    part = tensor.reshape((tensor.numel,)).narrow(0, start, stop)
+    assert evaluate(part, arrays, tile, budget) == raw(eager.flatten()[start:stop])
+
+
+def awkward_values(dtype):
+    if dtype.size == 2:
+        return torch.arange(1 << 16).to(torch.int16).view(getattr(torch, dtype.value))
+    high = torch.arange(1 << 16)[:, None] << 16
+    low = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])  # around both ties
+    return (high | low).to(torch.int32).view(torch.float32).flatten().to(getattr(torch, dtype.value))
+
+
+@libraries
+@pytest.mark.parametrize(("old", "new"), [(a, b) for a in [*FLOATS, DType.F64] for b in FLOATS if a is not b], ids=str)
+def test_casts_round_as_torch_does_and_give_one_nan(arrays, old, new):
+    values = awkward_values(old)
+    expected = values.to(getattr(torch, new.value))
+    fits = ~(values.isfinite() & expected.isinf())
+    nan = {DType.F16: 0x7E00, DType.BF16: 0x7FC0, DType.F32: 0x7FC00000}[new]
+    bits = expected.view(torch.int16 if new.size == 2 else torch.int32).masked_fill(values.isnan(), nan)
+    assert evaluate(lazy(values[fits]).cast(new), arrays) == raw(bits[fits])
+
+
+@libraries
+@pytest.mark.parametrize(
+    ("value", "old", "new"),
+    [(65520.0, torch.float32, DType.F16), (-1e5, torch.bfloat16, DType.F16), (3.4e38, torch.float32, DType.BF16),
+     (1e39, torch.float64, DType.F32)],
+)  # fmt: skip
+def test_a_finite_value_that_would_overflow_is_an_error(arrays, value, old, new):
+    with pytest.raises(FailedError, match="w holds a value too large"):
+        evaluate(lazy(torch.tensor([1.0, value], dtype=old), "w").cast(new), arrays)
+
+
+@libraries
+def test_scalars_and_empty_tensors_survive_every_operation(arrays):
+    scalar = lazy(torch.tensor(1.5)).cast(DType.BF16)
+    assert evaluate(scalar.reshape((1, 1)).reshape(()), arrays) == raw(torch.tensor(1.5, dtype=torch.bfloat16))
+    empty = lazy(torch.zeros(0, 3)).cast(DType.F16)
+    assert evaluate(concat([empty, empty], 1).reshape((0,)), arrays) == b""
+
+
+def test_a_recipe_does_not_grow_with_the_number_of_heads():
+    def views(heads):
+        ranks = [stored(Literal(b""), 0, (heads * 3, 8), DType.F16) for _ in range(4)]
+        queries = concat(ranks).reshape((heads, 12, 8)).narrow(1, 0, 4).reshape((heads * 4, 8))
+        return len(list(queries.views()))
+
+    assert views(8) == views(8000) == 4
