@@ -1,0 +1,233 @@
+"""PyTorch's distributed checkpoint: `.metadata`, and files of chunks that are each a whole `torch.save` zip."""
+
+import functools
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.containers import pickles, torch_save
+from streamconv.containers.damage import LARGEST_PICKLE, MOST_TENSORS, counts, parsing, require_at_most
+from streamconv.containers.extents import ALIGNMENT, Extent, Extents
+from streamconv.containers.pickles import Global, Record, Spelt
+from streamconv.containers.zips import DATA_ALIGNMENT
+from streamconv.errors import RefusedError
+from streamconv.storage import File, read_many
+from streamconv.tensors import DType, Shape, Tensor, View, concat, zeros
+
+METADATA = ".metadata"
+# A chunk's directory holds the CRC of its data, so a chunk lies within one task. Tasks meet between runs of chunks.
+LARGEST_CHUNK, SHORTEST_RUN = 16 << 20, 8 << 20
+FEWEST_FILES, FILE_SIZE = 4, 4 << 30
+_MODULE = "torch.distributed.checkpoint.metadata"
+
+
+class Chunk(NamedTuple):
+    """The box of the tensor `key`, whose whole shape is `shape`, that starts at `offsets`."""
+
+    key: str
+    shape: Shape
+    offsets: Shape
+    tensor: Tensor
+
+
+class Location(NamedTuple):
+    path: str
+    start: int
+    stop: int
+
+
+class Index:
+    """Chunks are opened only for the keys that are asked for: most of a training checkpoint may be left behind."""
+
+    def __init__(self, files: Mapping[str, File], folder: str) -> None:
+        if METADATA not in files:
+            raise RefusedError(f"{folder} has no {METADATA}. It is a hidden file: was it left out of a copy?")
+        self.files, self.metadata = files, files[METADATA]
+        self.shapes: dict[str, tuple[Shape, DType]] = {}
+        self.paths: dict[str, tuple[str, ...]] = {}  # the keys of the nested state dict that each key stands for
+        self.objects: dict[str, Location] = {}
+        self._boxes: dict[str, list[tuple[Shape, Shape, Location | None]]] = {}
+        self._heads: dict[tuple[Shape, DType, int], tuple[bytes, View]] = {}
+        with parsing(self.metadata, "DCP metadata file"):
+            require_at_most(self.metadata.size, LARGEST_PICKLE, "bytes")
+            ends = self._parse(pickles.loads(self.metadata.read())[0].state)
+        problems = []
+        for path, end in sorted(ends.items()):
+            if path not in files:
+                problems.append(f"{folder}/{path} is missing, and {METADATA} lists it. Copy it again.")
+            elif files[path].size < end:
+                problems.append(f"{files[path].url} has {files[path].size:,} of {end:,} bytes. Copy it again.")
+        if problems:
+            raise RefusedError(*problems)
+
+    def load(self, key: str) -> Any:
+        path, start, stop = self.objects[key]
+        return torch_save.load(self.files[path], "", start, stop)
+
+    def tensor(self, key: str, origin: str = "") -> Tensor:
+        shape, dtype = self.shapes[key]
+        boxes = [(offsets, sizes, place) for offsets, sizes, place in self._boxes[key] if place and prod(sizes)]
+        views = self._open(origin or key, dtype, [(sizes, place) for _, sizes, place in boxes])
+        try:
+            return (
+                _tile(shape, [(box[0], view) for box, view in zip(boxes, views, strict=True)], ())
+                if prod(shape)
+                else zeros(shape, dtype)
+            )
+        except ValueError as error:
+            raise RefusedError(f"{self.metadata.url} lists {error} of {key}. Was the save interrupted?") from None
+
+    def _parse(self, metadata: dict[str, Any]) -> dict[str, int]:
+        places, ends = {}, dict[str, int]()
+        for index, record in metadata["storage_data"].items():
+            info, offsets = record.state, index.state.get("offset")
+            if info.get("transform_descriptors"):
+                raise RefusedError(f"{self.metadata.url} lists compressed chunks. Save it without stream extensions.")
+            start, length = counts([info["offset"], info["length"]])
+            path = pickles.text(info["relative_path"])
+            places[pickles.text(index.state["fqn"]), offsets and counts(offsets)] = Location(
+                path, start, start + length
+            )
+            ends[path] = max(ends.get(path, 0), start + length)
+        if isinstance(nesting := metadata.get("planner_data"), dict):
+            plain = {
+                k: path
+                for k, path in nesting.items()
+                if type(path) is tuple and all(type(p) in (str, int) for p in path)
+            }
+            self.paths = {key: tuple(map(str, path)) for key, path in plain.items() if path}
+        chunks = 0
+        for name, record in metadata["state_dict_metadata"].items():
+            key = pickles.text(name)
+            if record.kind.name == "BytesStorageMetadata":
+                self.objects[key] = places[key, None]
+                continue
+            properties, shape = record.state["properties"].state, counts(record.state["size"])
+            self.shapes[key] = (
+                shape,
+                DType((properties["dtype"] if isinstance(properties, dict) else properties[0]).name),
+            )
+            require_at_most(chunks := chunks + len(record.state["chunks"]), 4 * MOST_TENSORS, "chunks")
+            boxes = [(counts(chunk.state["offsets"]), counts(chunk.state["sizes"])) for chunk in record.state["chunks"]]
+            if any(o + n > whole for box in boxes for o, n, whole in zip(*box, shape, strict=True) if prod(box[1])):
+                raise ValueError(f"a chunk lies outside {key}")
+            self._boxes[key] = [(offsets, sizes, places.get((key, offsets))) for offsets, sizes in boxes]
+        return ends
+
+    def _open(self, key: str, dtype: DType, chunks: Sequence[tuple[Shape, Location]]) -> Iterator[Tensor]:
+        """Chunks of one shape nearly always begin with the same bytes, and then need not be parsed again."""
+        kinds = [(sizes, dtype, place.stop - place.start) for sizes, place in chunks]
+        for kind, (sizes, place) in zip(kinds, chunks, strict=True):
+            if kind not in self._heads:
+                view = self._parse_chunk(key, dtype, sizes, place)
+                head = self.files[place.path].read(place.start, min(view.offset, place.start + ALIGNMENT))
+                self._heads[kind] = head, replace(view, offset=view.offset - place.start)
+        heads = [self._heads[kind] for kind in kinds]
+        ranges = [(self.files[p.path], p.start, p.start + len(h)) for (_, p), (h, _) in zip(chunks, heads, strict=True)]
+        for (sizes, place), (head, view), found in zip(chunks, heads, read_many(ranges), strict=True):
+            if found == head and len(head) == view.offset:
+                view = replace(view, source=self.files[place.path], offset=place.start + view.offset, origin=key)
+            else:
+                view = self._parse_chunk(key, dtype, sizes, place)
+            yield view.reshape(sizes)
+
+    def _parse_chunk(self, key: str, dtype: DType, sizes: Shape, place: Location) -> View:
+        view = torch_save.load(self.files[place.path], "", place.start, place.stop)
+        if not isinstance(view, View) or view.dtype is not dtype or view.numel != prod(sizes):
+            raise RefusedError(f"{self.files[place.path].url} has another chunk where {METADATA} puts one of {key}.")
+        return view.named(key)
+
+
+def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
+    """Cuts along one axis after another at every edge. Each cell must then lie in exactly one box."""
+    axis = len(corner)
+    if axis == len(shape) and len(boxes) == 1:
+        return boxes[0][1]
+    if axis == len(shape) or not boxes:
+        raise ValueError(f"{'two chunks' if boxes else 'no chunk'} for index {[*corner, *[0] * (len(shape) - axis)]}")
+    edges = sorted({0, shape[axis], *(o[axis] + n for o, tensor in boxes for n in (0, tensor.shape[axis]))})
+    slabs: list[list[tuple[Shape, Tensor]]] = [[] for _ in pairwise(edges)]
+    for offsets, tensor in boxes:
+        start = offsets[axis]
+        for n in range(bisect_left(edges, start), bisect_left(edges, start + tensor.shape[axis])):
+            slabs[n].append((offsets, tensor.narrow(axis, edges[n] - start, edges[n + 1] - start)))
+    return concat([_tile(shape, slab, (*corner, edge)) for edge, slab in zip(edges, slabs, strict=False)], axis)
+
+
+def chunks_of(key: str, stack: Shape, index: Shape, tensor: Tensor) -> Iterator[Chunk]:
+    """`tensor` is at `index` along the leading axes `stack` of the tensor `key`."""
+    rows = tensor.shape[0]
+    count = -(-tensor.nbytes // LARGEST_CHUNK)
+    step = -(-rows // count)
+    for start in range(0, rows, step):
+        part = tensor.narrow(0, start, min(start + step, rows))
+        offsets = (*index, start) + (0,) * (len(tensor.shape) - 1)
+        yield Chunk(key, stack + tensor.shape, offsets, part.reshape((1,) * len(stack) + part.shape))
+
+
+def lay_out(
+    chunks: Sequence[Chunk], objects: Mapping[str, Any]
+) -> tuple[dict[str, tuple[tuple[Extent, ...], tuple[int, ...]]], bytes]:
+    """Each file's extents and the offsets between its runs, and the metadata."""
+    total = sum(chunk.tensor.nbytes for chunk in chunks)
+    count = max(FEWEST_FILES, -(-total // FILE_SIZE))
+    files: dict[str, tuple[Extents, list[int]]] = {}
+    places: list[tuple[str, Shape | None, Location]] = []
+
+    def add(number: int, key: str, offsets: Shape | None, content: Any) -> None:
+        extents, cuts = files.setdefault(path := f"__{number}_0.distcp", (Extents(), [0]))
+        is_new_run = extents.size - cuts[-1] >= SHORTEST_RUN
+        extents.write(bytes(-extents.size % (ALIGNMENT if is_new_run else DATA_ALIGNMENT)))
+        if is_new_run:
+            extents.flush()
+            cuts.append(extents.size)
+        start = extents.size
+        torch_save.append(extents, content, f"{key}{list(offsets or ())}")
+        places.append((key, offsets, Location(path, start, extents.size)))
+
+    position = 0
+    for chunk in chunks:
+        add((position + chunk.tensor.nbytes // 2) * count // total, chunk.key, chunk.offsets, chunk.tensor)
+        position += chunk.tensor.nbytes
+    for number, (key, content) in enumerate(objects.items()):
+        add(number % count, key, None, content)
+    layouts = {path: (extents.finish(), tuple(cuts)) for path, (extents, cuts) in files.items()}
+    return layouts, pickles.dumps(_metadata(chunks, objects, places))
+
+
+def _metadata(
+    chunks: Iterable[Chunk], objects: Iterable[str], places: list[tuple[str, Shape | None, Location]]
+) -> Record:
+    @functools.cache
+    def size(values: Shape) -> Spelt:
+        return pickles.spell(Record(Global("torch", "Size"), (values,)))
+
+    entries = {key: Record.instance(_MODULE, "BytesStorageMetadata", None) for key in objects}
+    dtypes: dict[str, DType] = {}
+    for key, shape, offsets, tensor in chunks:
+        if dtypes.setdefault(key, tensor.dtype) is not tensor.dtype:
+            raise RefusedError(f"{key} holds all layers, and they are {dtypes[key]} and {tensor.dtype}. Give --dtype.")
+        if key not in entries:
+            strided = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+            contiguous = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
+            state = Global("torch", tensor.dtype.value), strided, False, contiguous, False
+            fields = {
+                "properties": Record.instance(_MODULE, "TensorProperties", state),
+                "size": size(shape),
+                "chunks": [],
+            }
+            entries[key] = Record.instance(_MODULE, "TensorStorageMetadata", fields)
+        box = {"offsets": size(offsets), "sizes": size(tensor.shape)}
+        entries[key].state["chunks"].append(Record.instance(_MODULE, "ChunkStorageMetadata", box))
+    storage = {}
+    for key, corner, (path, start, stop) in places:
+        index = {"fqn": key, "index": None, "offset": None if corner is None else size(corner)}
+        info = {"relative_path": path, "offset": start, "length": stop - start}
+        where = Record.instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", info)
+        storage[Record.instance(_MODULE, "MetadataIndex", index)] = where
+    fields = {"state_dict_metadata": entries, "planner_data": None, "storage_data": storage, "storage_meta": None}
+    return Record.instance(_MODULE, "Metadata", fields | {"version": "1.0.0"})

@@ -1,0 +1,62 @@
+"""A file that is yet to be written: runs of bytes, one after another."""
+
+from msgspec import Struct
+
+from streamconv.tensors import Literal, Tensor, View, literal
+
+# Two NFS clients that write into one page lose data, and some hosts have pages of 64 KiB.
+ALIGNMENT = 64 << 10
+
+
+class Extent(Struct, frozen=True, gc=False):
+    """`name` is empty for a container's own bytes.
+
+    A seal `(position, offset)` says that the four bytes at `position` in this extent are the CRC32 of the earlier
+    extent at `offset` in the file.
+    """
+
+    offset: int
+    tensor: Tensor
+    name: str = ""
+    seals: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.tensor.nbytes
+
+    @property
+    def literal_bytes(self) -> bytes:
+        assert isinstance(self.tensor, View) and isinstance(self.tensor.source, Literal)
+        return self.tensor.source.data
+
+
+class Extents:
+    """Builds a file from its start. Literal bytes between two tensors become one extent."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._done: list[Extent] = []
+        self._bytes = bytearray()
+        self._seals: list[tuple[int, int]] = []
+
+    def write(self, data: bytes) -> None:
+        self._bytes += data
+        self.size += len(data)
+
+    def write_crc_of(self, offset: int) -> None:
+        self._seals.append((len(self._bytes), offset))
+        self.write(bytes(4))
+
+    def place(self, tensor: Tensor, name: str) -> None:
+        self.flush()
+        self._done.append(Extent(self.size, tensor, name))
+        self.size += tensor.nbytes
+
+    def flush(self) -> None:
+        if self._bytes:
+            self._done.append(Extent(self.size - len(self._bytes), literal(bytes(self._bytes)), "", tuple(self._seals)))
+            self._bytes, self._seals = bytearray(), []
+
+    def finish(self) -> tuple[Extent, ...]:
+        self.flush()
+        return tuple(self._done)

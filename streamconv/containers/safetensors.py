@@ -1,0 +1,59 @@
+"""safetensors: a length, a JSON header, then the tensors with no gap. The library does not tell byte offsets."""
+
+import json
+from collections.abc import Mapping
+
+from streamconv.containers.damage import LARGEST_HEADER, counts, parsing, require_at_most
+from streamconv.containers.documents import parse_json
+from streamconv.containers.extents import Extent, Extents
+from streamconv.errors import RefusedError
+from streamconv.storage import File
+from streamconv.tensors import DType, Tensor, stored
+
+
+def index(file: File) -> dict[str, Tensor]:
+    """The tensors in the order of their bytes."""
+    with parsing(file, "safetensors file"):
+        length = int.from_bytes(file.read(0, 8), "little")
+        require_at_most(length, LARGEST_HEADER, "bytes of header")
+        if 8 + length > file.size:
+            raise ValueError("it is cut short within its header")
+        header = parse_json(file.read(8, 8 + length))
+        header.pop("__metadata__", None)
+        tensors: dict[str, Tensor] = {}
+        position = 8 + length
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in DType.__members__:
+                raise RefusedError(f"{name} in {file.url} has the dtype {entry['dtype']}, which torch cannot hold.")
+            dtype, shape = DType[entry["dtype"]], counts(entry["shape"])
+            if dtype is DType.F4:
+                shape = (*shape[:-1], shape[-1] // 2)
+            tensor = tensors[name] = stored(file, position, shape, dtype, name)
+            end = position + tensor.nbytes
+            if [8 + length + offset for offset in entry["data_offsets"]] != [position, end]:
+                raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
+            position = end
+        if position != file.size:
+            raise ValueError(f"it has {file.size:,} bytes, and its header describes {position:,}")
+    return tensors
+
+
+def lay_out(tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)  # which aligns every one of them
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for name, tensor in widest_first:
+        shape = (*tensor.shape[:-1], tensor.shape[-1] * 2) if tensor.dtype is DType.F4 else tensor.shape
+        header[name] = {
+            "dtype": tensor.dtype.name,
+            "shape": shape,
+            "data_offsets": [position, position + tensor.nbytes],
+        }
+        position += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    extents = Extents()
+    extents.write(len(text).to_bytes(8, "little") + text)
+    for name, tensor in widest_first:
+        extents.place(tensor, name)
+    return extents.finish()

@@ -1,0 +1,82 @@
+"""`streamconv.json`: the record of an output. It depends on the job and the source alone, never on the run."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from streamconv.errors import RefusedError
+from streamconv.storage import File
+
+NAME = "streamconv.json"
+VERSION = 1
+
+
+class TensorRecord(Struct, frozen=True, gc=False):
+    name: str
+    offset: int
+    size: int
+    crc32: int
+
+
+class FileRecord(Struct, frozen=True):
+    path: str
+    size: int
+    crc32: int
+    tensors: tuple[TensorRecord, ...]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """`job` has the options that shape the output. `dropped` says why each source tensor, or a part, was left."""
+
+    manifest_version: int = VERSION
+    streamconv_version: str
+    job: dict[str, Any]
+    source: str
+    source_files: tuple[File, ...]
+    iteration: int | None
+    dropped: dict[str, str]
+    entry: str
+    files: tuple[FileRecord, ...]
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+
+    def is_of_same_job(self, other: "Manifest") -> bool:
+        return msgspec.json.encode((self.job, self.source_files)) == msgspec.json.encode(
+            (other.job, other.source_files)
+        )
+
+
+class _Versioned(Struct):
+    manifest_version: int
+
+
+def decode(data: bytes, folder: str) -> Manifest:
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).manifest_version
+        if version > VERSION:
+            raise RefusedError(f"{folder}/{NAME} has version {version}, from a newer release. Upgrade streamconv.")
+        manifest = msgspec.json.decode(data, type=Manifest)
+        for file in manifest.files:
+            _validate(file)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise RefusedError(
+            f"{folder}/{NAME} is damaged ({error}), so the files beside it are unknown and were left alone. "
+            "Remove them yourself, or write to another folder."
+        ) from None
+    return manifest
+
+
+def stays_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."} & set(path.replace("\\", "/").split("/"))
+
+
+def _validate(file: FileRecord) -> None:
+    if not stays_inside(file.path):
+        raise ValueError(f"the path {file.path} leaves its folder")
+    position = 0
+    for tensor in file.tensors:
+        if not position <= tensor.offset <= tensor.offset + tensor.size <= file.size:
+            raise ValueError(f"{tensor.name} does not fit in {file.path}")
+        position = tensor.offset + tensor.size
