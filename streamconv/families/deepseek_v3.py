@@ -1,0 +1,77 @@
+"""DeepSeek-V3 and Kimi K2: latent attention, dense first layers, shared experts, and a biased sigmoid router."""
+
+from streamconv.families.llama import LLAMA
+from streamconv.families.spellings import FUSED_EXPERTS, head_count, swiglu
+from streamconv.model.rules import Rule
+from streamconv.model.settings import Derived, Key
+
+DEEPSEEK_V3 = LLAMA.variant(
+    model_type="deepseek_v3",
+    architecture="DeepseekV3ForCausalLM",
+    settings={
+        "layers": Key("num_hidden_layers", 61),
+        "hidden": Key("hidden_size", 7168),
+        "heads": Key("num_attention_heads", 128),
+        "kv_heads": Key("num_key_value_heads", head_count),
+        "head_dim": Key("qk_nope_head_dim", 128),
+        "rope_dim": Key("qk_rope_head_dim", 64),
+        "value_dim": Key("v_head_dim", 128),
+        "q_rank": Key("q_lora_rank", 1536, null=0),
+        "kv_rank": Key("kv_lora_rank", 512),
+        "ffn": Key("intermediate_size", 18432),
+        "vocab": Key("vocab_size", 129280),
+        "max_positions": Key("max_position_embeddings", 4096),
+        "qkv_bias": False,
+        "out_bias": False,
+        "mlp_bias": False,
+        "experts": Key("n_routed_experts", 256),
+        "expert_layers": Derived(
+            "first_k_dense_replace",
+            lambda config, fields: tuple(range(config.get("first_k_dense_replace", 3), fields.layers)),
+            lambda sparse, arch: {"first_k_dense_replace": arch.layers - len(sparse)},
+        ),
+        "expert_ffn": Key("moe_intermediate_size", 2048),
+        "shared_ffn": Derived(
+            "n_shared_experts",
+            lambda config, fields: (config.get("n_shared_experts", 1) or 0) * fields.expert_ffn,
+            lambda width, arch: {"n_shared_experts": width // (arch.expert_ffn or 1)},
+        ),
+        "top_k": Key("num_experts_per_tok", 8),
+        "normalise_top_k": Key("norm_topk_prob", True),
+        "router_score": "sigmoid",
+        "router_bias": True,
+        "router_scale": Key("routed_scaling_factor", 2.5),
+        "router_groups": Key("n_group", 8),
+        "router_top_groups": Key("topk_group", 4),
+        "router_group_best": 2,
+        "prediction_layers": Key("num_nextn_predict_layers", 0),
+    },
+    only={
+        "attention_bias": False,
+        "rope_interleave": True,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+    },
+    layer={
+        "latent.q": "self_attn.q_proj",
+        "latent.q_down": "self_attn.q_a_proj",
+        "latent.q_norm": "self_attn.q_a_layernorm",
+        "latent.q_up": "self_attn.q_b_proj",
+        "latent.kv_down": "self_attn.kv_a_proj_with_mqa",
+        "latent.kv_norm": "self_attn.kv_a_layernorm",
+        "latent.kv_up": "self_attn.kv_b_proj",
+        "router": "mlp.gate",
+        "router_bias": Rule("mlp.gate.e_score_correction_bias", bare=True),
+        **swiglu("experts", "mlp.experts.{expert}"),
+        **swiglu("shared", "mlp.shared_experts"),
+        "prediction.embedding_norm": "enorm",
+        "prediction.hidden_norm": "hnorm",
+        "prediction.join": "eh_proj",
+        "prediction.final_norm": "shared_head.norm",
+    },
+    other_layer=(FUSED_EXPERTS,),
+    copies={"embedding": "embed_tokens", "head": "shared_head.head"},
+)
+
+KIMI_K2 = DEEPSEEK_V3.variant(model_type="kimi_k2")

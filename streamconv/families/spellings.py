@@ -1,0 +1,83 @@
+"""Settings and names that many families of transformers spell alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+from streamconv.model.architecture import Architecture, Rope
+from streamconv.model.family import Names
+from streamconv.model.rules import Rule
+from streamconv.model.settings import Config, Derived, Key
+
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "relu2": "squared_relu", "gelu": "gelu"}
+ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": 1, "mscale_all_dim": 0}
+
+# The other form that transformers saves experts in: all of them in one tensor, each one's gate before its up.
+FUSED_EXPERTS: Names = {
+    "router": "mlp.gate",
+    ("experts.gate", "experts.up"): Rule("mlp.experts.gate_up_proj", bare=True),
+    "experts.down": Rule("mlp.experts.down_proj", bare=True),
+}
+
+
+def width_per_head(fields: Any) -> int:
+    return int(fields.hidden // fields.heads)
+
+
+def head_count(fields: Any) -> int:
+    return int(fields.heads)
+
+
+def kv_heads(default: int) -> Key:
+    return Key("num_key_value_heads", default, null=head_count)
+
+
+def swiglu(block: str, name: str) -> Names:
+    return {f"{block}.{part}": f"{name}.{part}_proj" for part in ("gate", "up", "down")}
+
+
+def rope(default_theta: float) -> Derived:
+    """transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters`, and reads the older form too."""
+
+    def read(config: Config, fields: Any) -> Rope:
+        given: dict[str, Any] = {}
+        for part in config.get("rope_parameters"), config.get("rope_scaling"), {"rope_theta": config.get("rope_theta")}:
+            for key, value in (part or {}).items():
+                key = "rope_type" if key == "type" else key
+                if value is not None and given.setdefault(key, value) != value:
+                    raise ValueError(f"{key} is given twice, as {given[key]!r:.40} and as {value!r:.40}")
+        theta, kind = float(given.pop("rope_theta", default_theta)), str(given.pop("rope_type", "default"))
+        if given.pop("partial_rotary_factor", 1) != 1:
+            raise ValueError("partial_rotary_factor is not 1, which this family does not honour")
+        if kind == "yarn":
+            if bool(given.get("mscale")) != bool(given.get("mscale_all_dim")):
+                given["mscale"] = 0 if given.get("mscale_all_dim") else 1  # transformers uses the two together or not
+            given = YARN_DEFAULTS | {"original_max_position_embeddings": fields.max_positions} | given
+        return Rope(theta, kind, {} if kind == "default" else given)
+
+    def write(value: Rope, architecture: Architecture) -> dict[str, Any]:
+        scaling = None if value.kind == "default" else {"rope_type": value.kind, "type": value.kind} | value.scaling
+        return {"rope_theta": value.theta, "rope_scaling": scaling}
+
+    return Derived("rope setting", read, write)
+
+
+def windows(default: int | None, switch: str = "", slides: Callable[[Config, int], bool] | None = None) -> Derived:
+    """`switch` is a key that turns the window on. With `slides`, it or `layer_types` picks the layers."""
+
+    def read(config: Config, fields: Any) -> tuple[int, ...]:
+        size = (config.get("sliding_window", default) or 0) if not switch or config.get(switch) else 0
+        layers = range(fields.layers)
+        if slides and config.get("layer_types"):
+            return tuple(size * (config["layer_types"][layer] == "sliding_attention") for layer in layers)
+        return tuple(size * (not slides or slides(config, layer)) for layer in layers)
+
+    def write(value: tuple[int, ...], architecture: Architecture) -> dict[str, Any]:
+        config: dict[str, Any] = {"sliding_window": max(value, default=0) or None} | (
+            {switch: any(value)} if switch else {}
+        )
+        if slides and any(value):
+            config["layer_types"] = ["sliding_attention" if size else "full_attention" for size in value]
+        return config
+
+    return Derived("sliding_window", read, write)

@@ -1,0 +1,80 @@
+"""How one `model_type` of transformers spells the roles and the architecture."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.model.architecture import EMBEDDING, Architecture, Role
+from streamconv.model.rules import Rule
+from streamconv.model.settings import Config, Dialect
+
+# A role's module, or several whose rows are stored together, and the name or the rule that they are stored under.
+Names = Mapping[str | tuple[str, ...], str | Rule]
+
+
+class Family(Struct, frozen=True, kw_only=True):
+    """`modules` and `layers` are named within `base`, and `layer` within `layers`."""
+
+    model_type: str
+    architecture: str
+    headless: str = ""  # the class without the head, where --hf-class may choose it
+    settings: Mapping[str, Any]
+    only: Mapping[str, Any] = {}
+    base: str
+    modules: Names
+    layers: str
+    layer: Names
+    head: str = "lm_head"
+    other_modules: tuple[Names, ...] = ()  # other forms that are read, each where the checkpoint has its names
+    other_layer: tuple[Names, ...] = ()
+    copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
+    stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
+    settle: Callable[[Config, Collection[str]], Config] = lambda config, names: config  # what only tensors tell
+    caveat: Callable[[Architecture], str] = lambda arch: ""  # what its users must know of an output
+    ancestors: tuple[str, ...] = ()
+
+    def variant(self, **changes: Any) -> "Family":
+        """Mappings are added to; everything else is replaced."""
+        merged = {k: {**getattr(self, k), **v} if isinstance(v, Mapping) else v for k, v in changes.items()}
+        return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.settings, self.only)
+
+    def class_named(self, name: object) -> str | None:
+        """Remote code and transformers differ in case: MPTModel and MptModel."""
+        return next(
+            (own for own in (self.architecture, self.headless) if own and own.lower() == str(name).lower()), None
+        )
+
+    def config(self, architecture: Architecture) -> dict[str, Any]:
+        return {"model_type": self.model_type, "architectures": [self.architecture]} | self.dialect.write(architecture)
+
+    def forms(self, base: str) -> list[list[Rule]]:
+        """The rules that are written, then those of each other form."""
+        layers = f"{base}{self.layers}.{{layer}}."
+        usual = [Rule(self.head, ("head",)), *_rules(base, self.modules), *_rules(layers, self.layer)]
+        others = [_rules(base, names) for names in self.other_modules]
+        return [usual, *others, *(_rules(layers, names) for names in self.other_layer)]
+
+    def prediction_copies(self, arch: Architecture, base: str) -> dict[str, Role]:
+        return {
+            f"{base}{self.layers}.{layer}.{name}.weight": EMBEDDING if arch.tied else Role(module)
+            for layer in range(arch.layers, arch.layers + arch.prediction_layers)
+            for module, name in self.copies.items()
+        }
+
+    def repeated(self, arch: Architecture, base: str) -> dict[str, Role]:
+        """Names under which a checkpoint may store a tensor a second time."""
+        return self.prediction_copies(arch, base) | ({f"{self.head}.weight": EMBEDDING} if arch.tied else {})
+
+
+def _rules(prefix: str, names: Names) -> list[Rule]:
+    rules = {modules: Rule(rule) if isinstance(rule, str) else rule for modules, rule in names.items()}
+    return [
+        replace(rule, name=prefix + rule.name, modules=(modules,) if isinstance(modules, str) else modules)
+        for modules, rule in rules.items()
+    ]
