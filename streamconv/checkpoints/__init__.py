@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each maps to and from a Model."""

@@ -1,0 +1,1 @@
+"""MPT as the GPT2LMHeadModel of the Cerebras Model Zoo."""

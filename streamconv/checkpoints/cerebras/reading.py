@@ -1,0 +1,96 @@
+"""From a `.mdl` file and its YAML to a Model."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.cerebras.mapping import CEREBRAS, FIRST_RELEASE, SECTION, implied, slots
+from streamconv.checkpoints.hf import shards
+from streamconv.checkpoints.locating import CONFIG, Checkpoint
+from streamconv.containers.documents import read_yaml
+from streamconv.errors import RefusedError, some
+from streamconv.families.mpt import MPT
+from streamconv.job import Job
+from streamconv.model.architecture import Architecture
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model, require_expressible, stand_ins
+from streamconv.model.settings import describe, flattened
+from streamconv.storage import File
+from streamconv.tensors import Tensor
+
+OLDER_NAMES = ("relative_pe_helper.slopes", "embedding_layer.position_embeddings.weight")
+
+
+class Params(Struct, frozen=True):
+    """The whole YAML, which another release keeps."""
+
+    document: dict[str, Any]
+
+
+def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
+    file = _the_one(checkpoint, (".yaml", ".yml"), "Give --source-config FILE with the YAML that it was trained with.")
+    document = read_yaml(file)
+    if not isinstance(params := document.get(SECTION), dict):
+        raise RefusedError(f"{file.url} has no `{SECTION}:` section. Give the params file of releases 2.0 to 2.2.")
+    arch, release = CEREBRAS.read(params, file.name), checkpoint.format
+    if job.config_only:
+        tensors = stand_ins(arch)
+    else:
+        stored = _tensors(_the_one(checkpoint, (".mdl",), "Give the path of the one to convert as SRC."), ledger)
+        ledger.enter(stored, lambda name: name.removeprefix(f"{SECTION}."))  # a trainer wraps the model once more
+        release = FIRST_RELEASE if any(name in ledger.stored_names for name in OLDER_NAMES) else release
+        tensors = {slot.role: ledger.take(slot.name(), slot.shape) for slot in slots(arch, release)}
+        for name, (expected, meaning) in implied(arch, tensors, release).items():
+            if name in ledger.stock:
+                found = ledger.take(name, expected.shape)
+                problem = f"{name} is not {meaning}, and MPT has no place for it. To lose it, give --drop '*{name}'."
+                ledger.require_equal(expected.cast(found.dtype), found, problem)
+        ledger.close_stock(f"the model in {file.name}")
+    return Model(
+        format=release,
+        architecture=arch,
+        tensors=tensors,
+        config=_config(arch, params, checkpoint, job),
+        files=companions.travelling(checkpoint),
+        native=Params(document),
+    )
+
+
+def _the_one(checkpoint: Checkpoint, endings: tuple[str, ...], cure: str) -> File:
+    names = [name for name in checkpoint.files if name.endswith(endings)]
+    names = [checkpoint.named] if checkpoint.named in names else names
+    if len(names) != 1:
+        raise RefusedError(f"{checkpoint.url} has {some(names) or f'no {endings[0]} file'}. {cure}")
+    return checkpoint.files[names[0]]
+
+
+def _tensors(file: File, ledger: Ledger) -> dict[str, Tensor]:
+    if file.read(0, 2) == b"PK":  # the vendor's loader takes a plain torch.save too
+        return shards.state_dict(file, ledger)
+    from streamconv.containers import hdf5
+
+    tensors, others = hdf5.index(file, SECTION)
+    if others:
+        ledger.notes.append(f"Left behind beside the weights in {file.name}: {some(others)}.")
+    return tensors
+
+
+def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, job: Job) -> dict[str, Any] | None:
+    """The config that travelled with the weights, if it still holds; or else one made from the YAML."""
+    if (config := companions.read_config(checkpoint)) is not None:
+        other = MPT.dialect.read({**flattened(MPT.config(arch)), **flattened(config)}, CONFIG)
+        if fields := arch.differences(other):
+            raise RefusedError(
+                *(
+                    f"{CEREBRAS.label(field)} is {describe(arch, field)} in the YAML, and {describe(other, field)} "
+                    f"in {CONFIG}. Are they of one model?"
+                    for field in fields
+                )
+            )
+        return config
+    if job.to == "hf":
+        require_expressible(arch, MPT.dialect, "MPT", CEREBRAS)
+    elif MPT.dialect.cannot_express(arch):
+        return None
+    return MPT.config(arch) | {key: float(params[key]) for key in ("initializer_range",) if key in params}

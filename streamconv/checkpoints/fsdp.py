@@ -1,0 +1,44 @@
+"""A distributed checkpoint as FSDP training saves it: Hugging Face names, somewhere in a nested state dict."""
+
+import re
+from collections import defaultdict
+
+from streamconv.checkpoints.hf.reading import interpret
+from streamconv.checkpoints.locating import Checkpoint
+from streamconv.containers import dcp
+from streamconv.errors import RefusedError, some
+from streamconv.job import Job
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model
+from streamconv.tensors import Tensor
+
+TRAINING_STATE = re.compile(r"optim(izer)?s?(_state(_dict)?)?|(lr_)?schedulers?|dataloader|train_state|rng(_state)?")
+MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
+
+
+def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
+    index = dcp.Index(checkpoint.files, checkpoint.url)
+    holders: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for key in index.shapes:
+        *holder, name = index.paths.get(key, (key,))
+        if not any(TRAINING_STATE.fullmatch(part) for part in holder or key.split(".")[:1]):
+            holders[tuple(holder)][name] = key
+    named = [holder for holder in holders if holder and holder[-1] in MODEL_KEYS]
+    candidates = named or list(holders)
+    if len(candidates) != 1:
+        found = (
+            f"tensors under {some(['.'.join(holder) or 'its top' for holder in candidates])}"
+            if candidates
+            else "no weights"
+        )
+        raise RefusedError(f"{checkpoint.url} has {found}. Save it with the weights alone under the key `model`.")
+    keys = holders[candidates[0]]
+    depth = max(len(candidates[0]), 1)
+    others = {".".join(key.split(".")[:depth]) for key in {*index.shapes, *index.objects} - set(keys.values())}
+    if others:
+        ledger.notes.append(f"Left behind beside the weights: {some(sorted(others))}.")
+    tensors: dict[str, Tensor] = {}
+    for name, key in keys.items():
+        with ledger.gathering():
+            tensors[name] = index.tensor(key, name)
+    return interpret(tensors, checkpoint, job, ledger)

@@ -1,0 +1,112 @@
+"""Which files of a folder hold the weights, and the tensors in them."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from streamconv.checkpoints.locating import Checkpoint
+from streamconv.containers import safetensors, torch_save
+from streamconv.containers.damage import parsing
+from streamconv.containers.documents import read_json
+from streamconv.errors import RefusedError, some
+from streamconv.manifest import stays_inside
+from streamconv.model.ledger import Ledger
+from streamconv.storage import File
+from streamconv.tensors import Tensor, View
+
+# In the order that transformers prefers them.
+SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+INDEX = ".index.json"
+WRAPPING_KEYS = ("state_dict", "model_state_dict", "model", "module")
+
+
+def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
+    name = checkpoint.named or _choose(checkpoint)
+    if not name.endswith(INDEX):
+        return state_dict(checkpoint.files[name], ledger)
+    listed = _weight_map(checkpoint.files[name])
+    tensors: dict[str, Tensor] = {}
+    for shard, names in sorted(listed.items()):
+        with ledger.gathering():
+            if not stays_inside(shard) or "/" in shard:
+                raise RefusedError(f"{name} points to {shard}, outside its own folder. Mend the index.")
+            if shard not in checkpoint.files:
+                raise RefusedError(
+                    f"{checkpoint.url}/{shard} is missing, and {name} lists it. Download or copy it again."
+                )
+            held = state_dict(checkpoint.files[shard], ledger)
+            for key in held.keys() & tensors.keys():
+                ledger.refuse(f"{key} is stored twice, once in {shard}. Are these shards from two different saves?")
+            tensors |= held
+            if ghosts := sorted(names - held.keys()):
+                raise RefusedError(f"{name} puts {some(ghosts)} in {shard}, which lacks it. Are they from one save?")
+            if strays := sorted(held.keys() - names):
+                ledger.refuse(
+                    f"{shard} holds {some(strays)}, and {name} does not put it there. Are they from one save?"
+                )
+    for stray in _unlisted_siblings(checkpoint, set(listed)):
+        ledger.refuse(f"{stray} is numbered as one of the shards, and {name} does not list it. Mend the index.")
+    return tensors
+
+
+def state_dict(file: File, ledger: Ledger) -> dict[str, Tensor]:
+    if ".safetensors" in file.name or (not file.name.endswith((".bin", ".pt", ".pth")) and file.read(8, 9) == b"{"):
+        return safetensors.index(file)
+    tree: Any = torch_save.load(file)
+    while isinstance(tree, dict) and (key := next((k for k in WRAPPING_KEYS if isinstance(tree.get(k), dict)), None)):
+        if beside := [str(other) for other in tree if other != key]:
+            ledger.notes.append(
+                f"The weights are under `{key}` in {file.name}. Left behind beside them: {some(beside)}."
+            )
+        tree = tree[key]
+    if not isinstance(tree, dict) or not any(isinstance(value, Tensor) for value in tree.values()):
+        raise RefusedError(f"{file.url} holds no state dict. Save `model.state_dict()`, not the model.")
+    tensors: dict[str, Tensor] = {}
+    for key, value in tree.items():
+        if isinstance(value, View):
+            tensors[str(key)] = value.named(str(key))
+        elif value is not None and not str(key).endswith("_extra_state"):
+            ledger.refuse(f"{key} in {file.url} is not a plain tensor. Save a state dict of dense tensors.")
+    return tensors
+
+
+def _choose(checkpoint: Checkpoint) -> str:
+    files = checkpoint.files
+    for single in SINGLE_FILES:
+        if single in files and single + INDEX in files and single not in _weight_map(files[single + INDEX]):
+            raise RefusedError(
+                f"{checkpoint.url} has both {single} and {single + INDEX}, so one is stale, and transformers would "
+                "take the first. Remove the stale one, or give the path of the right one as SRC."
+            )
+        for name in single + INDEX, single:
+            if name in files:
+                return name
+    for ending in INDEX, ".safetensors", ".bin":
+        if names := [name for name in files if name.endswith(ending) and name != "training_args.bin"]:
+            if len(names) > 1 or re.search(r"\d-of-0*([2-9]|[1-9]\d)", names[0]):
+                raise RefusedError(
+                    f"{checkpoint.url} has {some(names)} and no {SINGLE_FILES[0] + INDEX}. "
+                    "Download the index too, or give the path of one file as SRC."
+                )
+            return names[0]
+    raise RefusedError(f"{checkpoint.url} holds no weights. Download them too.")
+
+
+def _weight_map(file: File) -> dict[str, set[str]]:
+    document, listed = read_json(file), defaultdict(set)
+    with parsing(file, "shard index"):
+        for name, shard in document["weight_map"].items():
+            if not isinstance(shard, str):
+                raise ValueError(f"{name} has no file name")
+            listed[shard.removeprefix("./")].add(name)
+    return listed
+
+
+def _unlisted_siblings(checkpoint: Checkpoint, listed: set[str]) -> list[str]:
+    """Files such as model-00003-of-00003 beside listed ones of the same count."""
+
+    def series(name: str) -> str:
+        return re.sub(r"\d+(?=-of-\d)", "#", name)
+
+    known = {series(name) for name in listed}
+    return [name for name in checkpoint.files if name not in listed and series(name) in known]

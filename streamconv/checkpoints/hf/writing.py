@@ -1,0 +1,92 @@
+"""From a Model to safetensors shards, their index and a config."""
+
+import math
+from typing import Any
+
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.catalogue import Written
+from streamconv.checkpoints.hf import family_choice
+from streamconv.checkpoints.locating import CONFIG
+from streamconv.containers import safetensors
+from streamconv.containers.documents import json_bytes
+from streamconv.errors import RefusedError
+from streamconv.job import Job
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model, with_dtype
+from streamconv.model.rules import bind
+from streamconv.plans import OutputFile
+from streamconv.tensors import Tensor
+
+MAX_SHARD_SIZE = 5 * 10**9
+# A file takes one writer at a time. So by default, what is over a gigabyte is cut into even shards, at least four.
+LARGEST_SINGLE_FILE, FEWEST_SHARDS = 10**9, 4
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def write(model: Model, job: Job, ledger: Ledger) -> Written:
+    config: dict[str, Any] | None
+    if model.is_opaque:
+        if job.hf_class:
+            raise RefusedError(
+                "--hf-class means nothing here: the tensors of this source keep their names. Leave it out."
+            )
+        tensors, config = {str(role): tensor for role, tensor in model.tensors.items()}, model.config
+    else:
+        tensors, config = _named(model, job, ledger)
+        config = config if job.config_only else with_dtype(config, model.dtype)
+    shards = [] if job.config_only else shard_files(tensors, job.max_shard_size)
+    if config is None:
+        ledger.notes.append(f"The source has no {CONFIG}, so the output has none. --hf-config adds one.")
+    if not companions.has_tokenizer(model) and not job.config_only:
+        ledger.notes.append("The source has no tokenizer, so the output has none. --hf-config adds one.")
+    files = [*shards, *companions.output_files(model, config)]
+    entry = CONFIG if config is not None else shards[-1].path
+    return Written(files, entry, {"shards": sum(file.path != INDEX for file in shards)})
+
+
+def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFile]:
+    """The index, if there is one, is last. A tensor above the limit has a shard to itself."""
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    enough = total / FEWEST_SHARDS if limit is None and total > LARGEST_SINGLE_FILE else math.inf
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if size and (size >= enough or size + tensor.nbytes > (limit or MAX_SHARD_SIZE)):
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return [OutputFile(SINGLE, safetensors.lay_out(tensors))]
+    paths = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    index = {
+        "metadata": {"total_size": total},
+        "weight_map": {name: path for path, shard in zip(paths, shards, strict=True) for name in shard},
+    }
+    files = [OutputFile(path, safetensors.lay_out(shard)) for path, shard in zip(paths, shards, strict=True)]
+    return [*files, OutputFile.of(INDEX, json_bytes(index))]
+
+
+def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if model.config is None:
+        family = family_choice.of_architecture(model.arch, job)
+        config = family.config(model.arch)
+    else:
+        family, config = family_choice.required(model.config, job), model.config
+    chosen = family.class_named(job.hf_class or family.architecture)
+    if not chosen:
+        classes = " or ".join(filter(None, (family.architecture, family.headless)))
+        raise RefusedError(f"--hf-class {job.hf_class} does not fit this model. Choose {classes}.")
+    if caveat := family.caveat(model.arch):
+        ledger.notes.append(caveat)
+    is_headless = chosen == family.headless
+    if is_headless and not model.arch.tied:
+        raise RefusedError(f"{job.hf_class} has no place for this model's own head. Choose {family.architecture}.")
+    base = "" if is_headless else family.base
+    model = model.with_vocab_rows(model.arch.vocab, ledger)
+    model = model.with_position_padding(family.settings.get("position_padding", 0), ledger)
+    slots = bind(family.forms(base)[0], model.arch.shapes(), f"The family {family.model_type}")
+    tensors = {slot.name(): slot.pack(model.tensors) for slot in slots}
+    tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
+    is_named = [family.class_named(name) for name in config.get("architectures") or ()] == [chosen]
+    return tensors, config if is_named else config | {"architectures": [chosen]}

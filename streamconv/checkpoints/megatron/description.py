@@ -1,0 +1,144 @@
+"""What a Megatron checkpoint says of its model: `args`, `run_config.yaml` and a Hugging Face config must agree."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.hf import family_choice
+from streamconv.checkpoints.locating import CONFIG, Checkpoint
+from streamconv.checkpoints.megatron.settings import ACTIVATION, MEGATRON, Args
+from streamconv.containers.damage import parsing
+from streamconv.containers.documents import read_yaml
+from streamconv.containers.pickles import Global, Record
+from streamconv.errors import RefusedError
+from streamconv.job import Job
+from streamconv.model.architecture import Architecture
+from streamconv.model.ledger import Ledger
+from streamconv.model.settings import describe
+from streamconv.storage import File
+from streamconv.tensors import DType
+
+RUN_CONFIG = "run_config.yaml"
+# Training always saves these. Converters often save a handful of sizes and no more.
+ESSENTIAL = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "max_position_embeddings", "swiglu")
+RENAMED = {
+    "layernorm_epsilon": "norm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+    "orig_vocab_size": "vocab_size",
+}
+IN_RUN_CONFIG = {
+    "num_moe_experts": "num_experts",
+    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
+    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
+    "seq_length": "max_position_embeddings",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
+    "yarn_mscale": "mscale",
+    "yarn_mscale_all_dim": "mscale_all_dim",
+    "bias_activation_fusion": "bias_gelu_fusion",
+}
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Data that any Megatron loads, and that runs nothing when it does."""
+    if isinstance(value, Global):
+        return value.module == "torch" and any(value.name == dtype.value for dtype in DType)
+    if type(value) in (list, tuple, dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth < 3 and len(items) <= 10_000 and all(is_plain(item, depth + 1) for item in items)
+    return value is None or (type(value) is int and value.bit_length() < 128) or type(value) in (bool, float, str)
+
+
+def saved_args(common: dict[str, Any]) -> Args:
+    record = common.get("args")
+    given = record.state if isinstance(record, Record) else record
+    items = given.items() if isinstance(given, dict) else ()
+    return _with_new_names({key: value for key, value in items if isinstance(key, str) and is_plain(value)})
+
+
+def architecture(
+    args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, ledger: Ledger
+) -> tuple[Architecture, Args, dict[str, Any] | None]:
+    """Also returns the args, completed from run_config.yaml, and the Hugging Face config."""
+    told = {f"the args in {checkpoint.url}": args}
+    if RUN_CONFIG in checkpoint.files:
+        told[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG])
+        told[next(iter(told))] = args = (
+            (from_file if not args else {})
+            | args
+            | {key: from_file[key] for key in (ACTIVATION,) if from_file.get(key)}
+        )
+    config = companions.read_config(checkpoint)
+    family = family_choice.of_config(config, job)
+    if config is not None and job.to == "hf":
+        family = family_choice.required(config, job)
+    by_config = family.dialect.read(config, CONFIG) if family and config else None
+    vocab = args.get("vocab_size") or (config or {}).get("vocab_size")
+    readings = {}
+    for where, given in told.items():
+        if absent := [key for key in ESSENTIAL if given.get(key) is None]:
+            if by_config is None:
+                raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
+            given = MEGATRON.write(by_config) | {key: value for key, value in given.items() if value is not None}
+        readings[where] = MEGATRON.read(given | {"vocab_size": vocab or vocab_rows}, where)
+    if not vocab:
+        ledger.notes.append(
+            f"The args have no vocab_size, so all {vocab_rows:,} rows count as tokens. --hf-config trims them."
+        )
+    (first, arch), *_ = readings.items()
+    if by_config and family and config:
+        if (
+            arch.vocab < by_config.vocab <= vocab_rows
+        ):  # the args count the tokenizer's tokens, and a config may have more
+            readings = {where: replace(reading, vocab=by_config.vocab) for where, reading in readings.items()}
+            arch = readings[first]
+        if by_config.prediction_layers and not arch.prediction_layers:
+            by_config = replace(by_config, prediction_layers=0)
+            config = config | {family.dialect.label("prediction_layers"): 0}
+            ledger.notes.append(
+                "The config announces multi-token prediction layers. This run has none, so it now says 0."
+            )
+        readings[CONFIG] = by_config
+    problems = [
+        f"{MEGATRON.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} "
+        f"in {where}. Are they of one model?"
+        for where, other in readings.items()
+        for field in arch.differences(other)
+    ]
+    if arch.vocab > vocab_rows:
+        problems.append(
+            f"vocab_size is {arch.vocab:,}, and the embedding has {vocab_rows:,} rows. Are they of one model?"
+        )
+    if problems:
+        raise RefusedError(*problems)
+    return arch, args, config
+
+
+def _with_new_names(args: Args) -> Args:
+    return args | {
+        new: args[old] for old, new in RENAMED.items() if args.get(new) is None and args.get(old) is not None
+    }
+
+
+def _run_config(file: File) -> Args:
+    """Megatron-LM nests the transformer's settings within the model's; Megatron-Bridge has them side by side."""
+    document = read_yaml(file)
+    with parsing(file, "Megatron run config"):
+        model = document["model"] | document["model"].get("transformer", {})
+        args = {IN_RUN_CONFIG.get(key, key): value for key, value in model.items() if is_plain(value)}
+        function = model.get("activation_func") or {}
+        name = function.get("_target_", "gelu").rpartition(".")[2]
+        name = "gelu_tanh" if name in ("openai_gelu", "fast_gelu") or function.get("approximate") == "tanh" else name
+        gated = bool(model.get("gated_linear_unit"))
+        args |= {
+            "vocab_size": (document.get("tokenizer") or {}).get("vocab_size"),
+            "untie_embeddings_and_output_weights": not model["share_embeddings_and_output_weights"],
+            "group_query_attention": model.get("num_query_groups") is not None,
+            "swiglu": gated and name != "quick_gelu",
+            "quick_geglu": name == "quick_gelu",
+            "squared_relu": name == "squared_relu",
+            ACTIVATION: None if name in (("silu", "quick_gelu") if gated else ("gelu", "squared_relu")) else name,
+        }
+    return _with_new_names(args)

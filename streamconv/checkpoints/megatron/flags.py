@@ -1,0 +1,123 @@
+"""The exact Megatron flags for an output.
+
+Megatron restores only some settings from `args`, and it reports success with weights left unloaded.
+"""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.megatron.layout import SIZE_ARGS
+from streamconv.checkpoints.megatron.settings import ACTIVATION, LATENT_BETAS, PLAIN_QUERIES, Args
+from streamconv.model.model import Model
+from streamconv.plans import OutputFile
+
+FLAGS, LAUNCHER = "megatron_flags.sh", "megatron_launcher.py"
+NO_FLAG = {
+    "params_dtype",
+    "layernorm_epsilon",
+    "data_parallel_size",
+    "add_position_embedding",
+    "tokenizer_type",
+    "vocab_size",
+}
+SPELT = {
+    SIZE_ARGS["vpp"]: "num_virtual_stages_per_pipeline_rank",
+    "no_save_optim": "no_load_optim",
+    "no_save_rng": "no_load_rng",
+}
+# Each of these is on by default.
+SWITCHED_OFF = {
+    "add_bias_linear": "--disable-bias-linear",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
+}
+BY_LAUNCHER = {ACTIVATION: "the {} activation", PLAIN_QUERIES: "latent attention without a query norm"}
+BY_LAUNCHER |= {key: f"YaRN's {key}" for key in LATENT_BETAS}
+TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
+HEADER = """\
+# The Megatron flags for this checkpoint. Flags that you add after them win.
+#
+#   source {flags}
+#   torchrun ... {launcher}pretrain_gpt.py "${{MEGATRON_FLAGS[@]}}" <data and training flags>
+{remark}
+CHECKPOINT="$(cd "$(dirname "${{BASH_SOURCE[0]}}")" && pwd -P)"
+MEGATRON_FLAGS=(
+  --load "$CHECKPOINT"
+  --exit-on-missing-checkpoint
+"""
+NEEDS_LAUNCHER = (
+    "#\n# Megatron has no flag for {what}. The launcher adds one, and without it these flags are refused.\n"
+)
+
+
+def files(model: Model, args: Args, own: Args, is_legacy: bool) -> tuple[list[OutputFile], str]:
+    """`own` are the args that describe the output, and `args` has the source run's too. Also gives the advice."""
+    settings = {key: value for key, value in own.items() if key not in NO_FLAG}
+    if is_legacy:
+        settings |= {"use_legacy_models": True, "transformer_impl": "local"}
+    lines = [line for key, value in (settings | _run_settings(model, args)).items() if (line := _flag(key, value))]
+    if not model.arch.expert_layers:
+        lines = [line for line in lines if not line.startswith(("--moe", "--expert"))]
+    elif not own["moe_grouped_gemm"] and own["transformer_impl"] != "local":
+        lines.append("--no-moe-grouped-gemm  # before megatron-core 0.21 this is the default, and no flag")
+    lines += _tokenizer(model, args)
+    lacking = [text.format(own[key]) for key, text in BY_LAUNCHER.items() if key in own]
+    what = " or ".join(lacking)
+    header = HEADER.format(
+        flags=FLAGS,
+        launcher=f'"$CHECKPOINT/{LAUNCHER}" ' * bool(lacking),
+        remark=NEEDS_LAUNCHER.format(what=what) * bool(lacking),
+    )
+    text = header + "".join(f"  {line}\n" for line in lines) + ")\n"
+    written = [OutputFile.of(FLAGS, text.encode(errors="backslashreplace"))]
+    advice = f"Launch Megatron with the flags in {{DST}}/{FLAGS}"
+    if lacking:
+        written.append(OutputFile.of(LAUNCHER, Path(__file__).with_name("launcher.py.txt").read_bytes()))
+        advice += f", through {LAUNCHER} beside it: Megatron has no flag for {what}"
+    return written, advice + "."
+
+
+def _run_settings(model: Model, args: Args) -> Args:
+    """What Megatron will not start without, or will not train this model without."""
+    arch = model.arch
+    settings: Args = {
+        "seq_length": args.get("seq_length") or min(arch.max_positions, 4096),
+        "micro_batch_size": args.get("micro_batch_size") or 1,
+        "use_distributed_optimizer": bool(model.states and args.get("use_distributed_optimizer")),
+    }
+    if arch.expert_layers:
+        settings |= {
+            "moe_token_dispatcher_type": args.get("moe_token_dispatcher_type") or "alltoall",
+            "moe_router_dtype": args.get("moe_router_dtype", "fp32" if arch.router_bias else None),
+            "sequence_parallel": args[SIZE_ARGS["tp"]] > 1 and args["transformer_impl"] != "local",
+        }
+    return settings
+
+
+def _tokenizer(model: Model, args: Args) -> list[str]:
+    size = f"--vocab-size {model.arch.vocab}"
+    if companions.has_tokenizer(model):
+        return ["--tokenizer-type HuggingFaceTokenizer", '--tokenizer-model "$CHECKPOINT"', size]
+    if args.get("tokenizer_model") or args.get("vocab_file"):
+        return [*(line for key in TOKENIZER_ARGS if (line := _flag(key, args.get(key)))), size]
+    return ["--tokenizer-type NullTokenizer  # the source had no tokenizer: give yours", size]
+
+
+def _flag(key: str, value: Any) -> str:
+    flag = "--" + SPELT.get(key, key).replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return SWITCHED_OFF.get(key, "") * (value is False) if key in SWITCHED_OFF else flag * bool(value)
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        return shlex.join([flag, *value])
+    return shlex.join(
+        [
+            flag,
+            ",".join(map(str, value))
+            if isinstance(value, tuple)
+            else str(value).replace(", ", ",")
+            if isinstance(value, list)
+            else str(value),
+        ]
+    )

@@ -1,0 +1,188 @@
+"""The five forms that Megatron saves Adam's state in. Each is read by the layout rules of the weights."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+from streamconv.checkpoints.megatron import buckets, names
+from streamconv.checkpoints.megatron.buckets import Parameter
+from streamconv.checkpoints.megatron.layout import Layout, Rank
+from streamconv.checkpoints.megatron.placement import Place, Placement
+from streamconv.checkpoints.megatron.rank_files import DISTRIBUTED_OPTIMIZER, RankFiles
+from streamconv.checkpoints.megatron.settings import Args
+from streamconv.checkpoints.megatron.sharded import Cell, Sharded
+from streamconv.containers import torch_save
+from streamconv.model.architecture import EMBEDDING, Architecture, Role
+from streamconv.model.rules import Slot
+from streamconv.tensors import Tensor
+
+MASTER, PLAIN_MASTER, MOMENTS = "param", "fp32_param", ("exp_avg", "exp_avg_sq")
+BUCKET_KEY = re.compile(
+    r"(?:chained_(\d)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\.gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)"
+)
+
+States = dict[str, dict[Role, Tensor]]
+# By the kind of state, what a rank holds under a chunk's key and a parameter's name.
+Local = dict[str, dict[tuple[Rank, str, str], Tensor]]
+
+
+def chained(saved: Any) -> list[Any]:
+    """The dense optimizer's part, and the experts' if they have one of their own."""
+    if isinstance(saved, dict) and 0 in saved and set(saved) <= {0, 1}:
+        return [saved[n] for n in sorted(saved)]
+    return saved if isinstance(saved, list) else [saved]
+
+
+def of_rank_files(stored: RankFiles, args: Args) -> tuple[States, list[Any]]:
+    """Also gives each optimizer's small state. Raises ValueError, or a lookup error, if the state does not fit."""
+    placement, local = stored.placement, defaultdict[str, Any](dict)
+    expected = _parameters(placement)
+    for rank in stored.layout.ranks():
+        parts = chained(stored.state(rank)["optimizer"])
+        by_place = {(p.chunk, p.name): p for p in expected[rank]}
+        in_order = [
+            by_place[key, name]
+            for (at, key), chunk in stored.chunks.items()
+            if at == rank
+            for name in chunk
+            if (key, name) in by_place
+        ]
+        flat = stored.checkpoint.files.get(f"{stored.layout.folder(rank)}/{DISTRIBUTED_OPTIMIZER}")
+        buffers = torch_save.load(flat) if flat else None
+        buffers = [buffers] if isinstance(buffers, dict) else buffers
+        for number, part in enumerate(parts):
+            mine = [p for p in in_order if len(parts) == 1 or p.is_expert == bool(number)]
+            if not mine or (buffers and buffers[number] is None):  # another rank saves the dense state
+                continue
+            found = _coalesced(mine, buffers[number], rank, in_order, args) if buffers else _plain(mine, part, args)
+            for kind, parameter, tensor in found:
+                local[kind][rank, parameter.chunk, parameter.name] = tensor
+    stages = [chained(stored.state(rank)["optimizer"]) for rank in stored.layout.ranks()]
+    return _gathered(placement, local), [next(filter(None, parts), None) for parts in zip(*stages, strict=True)]
+
+
+def of_sharded(stored: Sharded, arch: Architecture, layout: Layout) -> tuple[States, list[Any]]:
+    index, parts = stored.index, chained(stored.common["optimizer"])
+    if not any(BUCKET_KEY.fullmatch(key) for key in index.shapes):
+        prefixes = {m[0] for key in index.shapes if (m := re.match(r"(chained_\d\.)?optimizer\.state\.\w+\.", key))}
+        states = {}
+        for kind in {prefix.split(".")[-2] for prefix in prefixes}:
+
+            def fetch(cell: Cell, kind: str = kind) -> Tensor | None:
+                keys = [prefix + key for prefix in prefixes if prefix.endswith(f".{kind}.") for key in cell.keys]
+                key = next((key for key in sorted(keys) if key in index.shapes), None)
+                if key and index.shapes[key][0] != cell.stack + cell.slot.shape:
+                    raise ValueError(f"{key} has another shape than its weight")
+                return index.tensor(key) if key else None
+
+            states[kind] = stored.gather(arch, fetch)
+        return states, parts
+    if not layout.blocks:
+        raise ValueError("the args do not say which layers each stage had")
+    placement, local = Placement(arch, layout, stored.vocab_rows), defaultdict[str, Any](dict)
+    keys: dict[tuple[int, int], dict[str, dict[int, dict[int, str]]]] = defaultdict(dict)
+    for key in index.shapes:
+        if found := BUCKET_KEY.fullmatch(key):
+            number, group, buffer, bucket = (int(value or 0) for value in found.groups()[:4])
+            keys[number, group].setdefault(found[5], {}).setdefault(buffer, {})[bucket] = key
+    for rank, parameters in _parameters(placement).items():
+        parameters = [p for p in parameters if names.PREDICTION_BODIES[1] not in p.name]
+        parameters.sort(key=lambda p: (len(p.chunk), p.chunk, buckets.creation_order(p)))
+        groups = rank.pp * layout.tp + rank.tp, (rank.pp * layout.ep + rank.ep) * layout.etp + rank.tp % layout.etp
+        for number, group in enumerate(groups[: len(parts)]):
+            chunks = _by_chunk([p for p in parameters if len(parts) == 1 or p.is_expert == bool(number)])
+            for kind, buffers in keys.pop((number, group), {}).items():  # EP ranks share the dense one
+                for mine, (_, held) in zip(chunks, sorted(buffers.items()), strict=True):
+                    for parameter, tensor in buckets.unpack(mine, [index.tensor(held[n]) for n in sorted(held)]):
+                        local[kind][rank, parameter.chunk, parameter.name] = tensor
+    if keys:
+        raise ValueError("it has buckets of ranks that the args do not account for")
+    small = []
+    for number, part in enumerate(parts):  # every rank saved the same groups and loss scaler
+        holder = re.compile(rf"(chained_{number}\.)?optimizer\.distributed\.\w+\.(optimizer|grad_scaler)/.*")
+        saved = {found[2]: key for key in sorted(index.objects, reverse=True) if (found := holder.fullmatch(key))}
+        small.append(part | {name: index.load(key)[0] for name, key in saved.items()})
+    return _gathered(placement, local), small
+
+
+def _parameters(placement: Placement) -> dict[Rank, list[Parameter]]:
+    arch, found = placement.arch, defaultdict(list)
+    shares = placement.layout.pp > 1 and bool(arch.tied or arch.prediction_layers)
+    for slot in placement.slots:
+        if slot.role.module != "router_bias":  # a buffer, which the optimizer does not train
+            traits = placement.part_shape(slot), slot.role.expert is not None, shares and slot.role == EMBEDDING
+            for place in placement.places(slot):
+                found[place.rank].append(Parameter(place.chunk, place.name, *traits))
+    return found
+
+
+def _by_chunk(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
+    """There is a buffer for each virtual stage."""
+    chunks = defaultdict(list)
+    for parameter in parameters:
+        chunks[parameter.chunk].append(parameter)
+    return list(chunks.values())
+
+
+def _coalesced(
+    parameters: Sequence[Parameter], saved: dict[Any, Any], rank: Rank, all_on_rank: Sequence[Parameter], args: Args
+) -> Iterator[tuple[str, Parameter, Tensor]]:
+    """distrib_optim.pt has each buffer's buckets end to end. Only the first chunk of the first stage has several."""
+    limit = None
+    if args.get("overlap_grad_reduce") and not rank.pp:
+        limit = args.get("ddp_bucket_size") or max(40_000_000, 1_000_000 * args.get("data_parallel_size", 1))
+        if args.get("ddp_num_buckets"):
+            limit = sum(prod(p.shape) for p in all_on_rank) // args["ddp_num_buckets"]
+    buffers = [saved[key] for key in sorted(key for key in saved if type(key) is int)]
+    for mine, by_dtype in zip(_by_chunk(parameters), buffers, strict=True):
+        edges = list(
+            accumulate(buckets.bucket_sizes(mine, limit if mine[0].chunk in ("model", "model0") else None), initial=0)
+        )
+        (buffer,) = by_dtype.values()
+        for kind, flat in buffer.items():
+            if isinstance(flat, Tensor):
+                if flat.shape != (edges[-1],):
+                    raise ValueError(f"a buffer has {flat.numel:,} elements, and its parameters need {edges[-1]:,}")
+                for parameter, tensor in buckets.unpack(mine, [flat.narrow(0, *span) for span in pairwise(edges)]):
+                    yield kind, parameter, tensor
+
+
+def _plain(
+    parameters: Sequence[Parameter], saved: dict[str, Any], args: Args
+) -> Iterator[tuple[str, Parameter, Tensor]]:
+    """Within a group, parameters are numbered in the model's order. Vectors have no weight decay."""
+    inner, decoupled = saved.get("optimizer", saved), args.get("decoupled_lr")
+    if "state" not in inner:
+        raise ValueError(f"{DISTRIBUTED_OPTIMIZER} is missing beside it")
+    for number, group in enumerate(inner["param_groups"]):
+        is_decoupled = bool(group.get("is_decoupled_lr") or (decoupled and group.get("max_lr") == decoupled))
+        members = [
+            p
+            for p in parameters
+            if (len(p.shape) == 1) == (group["wd_mult"] == 0)
+            and is_decoupled == bool(decoupled and p.name.startswith(("embedding.word", "output_layer")))
+        ]
+        if len(members) != len(group["params"]):
+            raise ValueError(f"a parameter group has {len(group['params'])} members where {len(members)} are expected")
+        for position, (parameter, index) in enumerate(zip(members, group["params"], strict=True)):
+            state = {kind: value for kind, value in inner["state"][index].items() if kind != "step"}
+            if "fp32_from_fp16_params" in saved:
+                state[PLAIN_MASTER] = saved["fp32_from_fp16_params"][number][position]
+            for kind, tensor in state.items():
+                if tensor.shape != parameter.shape:
+                    raise ValueError(f"the {kind} of {parameter.name} has another shape than the weight")
+                yield kind, parameter, tensor
+
+
+def _gathered(placement: Placement, local: Local) -> States:
+    states = {}
+    for kind, held in local.items():
+
+        def fetch(slot: Slot, replicas: list[Place], held: dict[Any, Tensor] = held) -> Tensor | None:
+            return next((held[place[:3]] for place in replicas if place[:3] in held), None)
+
+        states[kind] = placement.gather(fetch)
+    return states

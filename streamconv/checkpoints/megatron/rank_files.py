@@ -1,0 +1,193 @@
+"""Reading a checkpoint that has a file for each rank."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.megatron import names
+from streamconv.checkpoints.megatron.description import saved_args
+from streamconv.checkpoints.megatron.layout import MOST_RANKS, SIZE_ARGS, Layout, Rank
+from streamconv.checkpoints.megatron.placement import Place, Placement
+from streamconv.containers import torch_save
+from streamconv.errors import RefusedError
+from streamconv.model.architecture import EMBEDDING, HEAD, Architecture, Role
+from streamconv.model.ledger import Ledger
+from streamconv.model.rules import Slot
+from streamconv.tensors import Tensor, View
+
+FILE = "model_optim_rng.pt"
+DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
+EMBEDDINGS = ("embedding.word_embeddings.weight", names.LEGACY + "embedding/word_embeddings/weight")
+PAI_HEAD = "lm_head/weight"  # Pai's converter puts the head on the first stage as well, where its model never looks
+
+
+class RankFiles:
+    def __init__(self, checkpoint: Checkpoint, ledger: Ledger) -> None:
+        self.checkpoint, self.ledger = checkpoint, ledger
+        self.saved: dict[str, dict[Any, Any]] = {}
+        for path, file in checkpoint.files.items():
+            if re.fullmatch(rf"mp_rank_\d+(_\d+){{0,2}}/{FILE}", path):
+                with ledger.gathering():
+                    self.saved[path.partition("/")[0]] = _state(torch_save.load(file, f"{path}/"), file.url)
+        if not self.saved:
+            raise RefusedError(*() if ledger.problems else [f"{checkpoint.url} has no mp_rank_*/{FILE}."])
+        self.common = next(iter(self.saved.values()))
+        self.is_legacy = "language_model" in self.common.get("model", self.common.get("model0", ()))
+        self.format = "megatron-legacy" if self.is_legacy else "megatron"
+        self.layout = self._grid()
+        self._require_one_save()
+        self.chunks = {
+            (rank, key): self._weights(self.state(rank)[key])
+            for rank in self.layout.ranks()
+            for key in self.state(rank)
+            if re.fullmatch(r"model\d*", str(key))
+        }
+        self.has_optimizer = any(state.get("optimizer") for state in self.saved.values())
+        self.has_rng = "rng_state" in self.common
+        first = self.layout.chunk_key(0)
+        shards = {rank.tp: self.chunks.get((rank, first), {}) for rank in self.layout.ranks() if not rank.pp}
+        self.shard_rows = [
+            next((shard[name].shape[0] for name in EMBEDDINGS if name in shard and shard[name].shape), 0)
+            for _, shard in sorted(shards.items())
+        ]
+        self.vocab_rows = sum(self.shard_rows)
+
+    def state(self, rank: Rank) -> dict[Any, Any]:
+        return self.saved[self.layout.folder(rank)]
+
+    def weights(self, arch: Architecture) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
+        layout = self.layout = self._as_stored(arch)
+        if self.is_legacy and arch.positions == "learned":
+            table = self.chunks[Rank(0, 0, 0), layout.chunk_key(0)].get(EMBEDDINGS[1].replace("word", "position"))
+            arch = replace(arch, position_padding=2 * (table is not None and table.shape[0] == arch.max_positions + 2))
+        version = self.common.get("checkpoint_version", 0)
+        self.placement = Placement(arch, layout, self.vocab_rows, version if self.is_legacy else None)
+        for (rank, key), chunk in self.chunks.items():
+            chunk |= _ungrouped(chunk, arch.experts // layout.ep, arch.hidden)
+            labels = {name: self._label(Place(rank, key, name, 0)) for name in chunk if not _is_old_grouped(name)}
+            self.ledger.enter({label: chunk[name].named(label) for name, label in labels.items()})
+        self.ledger.leave_matching(["*_extra_state"], "FP8 scaling history, which Transformer Engine builds anew")
+        tensors = self.placement.gather(self._fetch)
+        return arch, layout, tensors
+
+    def _label(self, place: Place) -> str:
+        return f"{self.layout.folder(place.rank)}/{FILE}/{place.chunk}/{place.name}"
+
+    def _fetch(self, slot: Slot, replicas: list[Place]) -> Tensor:
+        ledger, shape = self.ledger, self.placement.part_shape(slot)
+        if slot.role in (EMBEDDING, HEAD):  # Pai's converter cuts a vocabulary that TP does not divide unevenly
+            shape = (self.shard_rows[replicas[0].part], *shape[1:])
+        labels = [self._label(place) for place in replicas]
+        if slot.role == (EMBEDDING if self.placement.arch.tied else HEAD):
+            first = replicas[0]._replace(rank=replicas[0].rank._replace(pp=0), chunk=self.layout.chunk_key(0))
+            tolerated = [first._replace(name=name) for name in (PAI_HEAD, names.HEAD, names.LEGACY_TIED_HEAD)]
+            spare = [label for label in map(self._label, tolerated) if label in ledger.stock and label not in labels]
+            labels += spare if slot.role == EMBEDDING else []
+            if slot.role == HEAD and spare:
+                labels = [label for label in labels if label in ledger.stock] + spare[:1]
+        if any(body in labels[0] for body in names.PREDICTION_BODIES):  # under either name
+            labels = [label for label in labels if label in ledger.stock] or labels
+        kept, *copies = [label for label in labels if not ledger.was_dropped(label)] or labels
+        tensor = ledger.take(kept, shape)
+        for copy in copies:
+            problem = f"{copy} differs from {kept}, which it should repeat. Use a sound save, or --drop the wrong one."
+            ledger.require_equal(tensor, ledger.take(copy, shape), problem)
+        return tensor
+
+    def _weights(self, chunk: Any) -> dict[str, View]:
+        found = {"/".join(path): tensor for path, tensor in torch_save.tensors_in(chunk) if isinstance(tensor, View)}
+        if not self.is_legacy:
+            return {name: tensor for name, tensor in found.items() if tensor.numel}
+        respelt = {"_norm.": "_layernorm.", ".attention.": ".self_attention.", "/transformer/": "/encoder/"}
+        return {
+            re.sub("|".join(map(re.escape, respelt)), lambda m: respelt[m[0]], name): t for name, t in found.items()
+        }
+
+    def _grid(self) -> Layout:
+        args = saved_args(self.common)
+        if SIZE_ARGS["tp"] not in args:
+            tp, *others = (1 + max(column) for column in zip(*map(_numbers, self.saved), strict=False))
+            # One suffix may be PP or EP. Only with EP does every file have the embedding.
+            is_ep = all(EMBEDDINGS[0] in state.get("model", ()) for state in self.saved.values())
+            pp, ep = [1, *others][-2:] if is_ep and others else [*others, 1, 1][:2]
+            args = {SIZE_ARGS["tp"]: tp, SIZE_ARGS["pp"]: pp, SIZE_ARGS["ep"]: ep} | args
+        layout = replace(Layout.from_args(args), vpp=sum(bool(re.fullmatch(r"model\d*", str(k))) for k in self.common))
+        if layout.tp * layout.pp * layout.ep * layout.etp > MOST_RANKS * layout.tp:
+            raise RefusedError(f"The args in {self.checkpoint.url} call for more than {MOST_RANKS:,} ranks.")
+        expected = {layout.folder(rank) for rank in layout.ranks()}
+        sizes = f"TP {layout.tp} x PP {layout.pp} x EP {layout.ep}"
+        absent = [name for name in sorted(expected) if f"{name}/{FILE}" not in self.checkpoint.files]
+        problems = [
+            f"{self.checkpoint.url}/{name}/{FILE} is missing from this {sizes} save. Copy it again." for name in absent
+        ]
+        problems += [
+            f"{name}/{FILE} is no rank of {sizes}. Is it from another save?"
+            for name in sorted(self.saved.keys() - expected)
+        ]
+        if problems or self.ledger.is_incomplete:
+            raise RefusedError(*problems)
+        return layout
+
+    def _require_one_save(self) -> None:
+        found = {name: n if type(n := state.get("iteration")) is int else None for name, state in self.saved.items()}
+        counts = Counter(found.values())
+        usual = self.checkpoint.iteration if self.checkpoint.iteration in counts else counts.most_common(1)[0][0]
+        if strays := [name for name, iteration in found.items() if iteration != usual]:
+            raise RefusedError(
+                *(
+                    f"{name}/{FILE} is from iteration {found[name]}, and the others from {usual}. Copy it again."
+                    for name in strays
+                )
+            )
+
+    def _as_stored(self, arch: Architecture) -> Layout:
+        """The names tell the implementation and each stage's layers, whichever flags laid the pipeline out."""
+        layout, blocks = self.layout, []
+        for block in range(layout.pp * layout.vpp):
+            chunk = self.chunks.get((Rank(0, block % layout.pp, 0), layout.chunk_key(block)), {})
+            blocks.append(
+                len({m[1] for name in chunk if (m := re.search(r"(?:decoder\.|encoder/)layers\.(\d+)\.", name))})
+            )
+        if sum(blocks) != arch.layers:
+            raise RefusedError(
+                f"The stages in {self.checkpoint.url} hold {sum(blocks)} layers, and num_layers is {arch.layers}."
+            )
+        every = [name for (rank, _), chunk in self.chunks.items() if not rank.tp + rank.ep for name in chunk]
+        return replace(
+            layout.with_blocks(tuple(blocks)),
+            megatron_impl="te" if any(".layer_norm_" in name for name in every) or self.is_legacy else "local",
+            experts="sequential" if any(".local_experts." in name for name in every) else "grouped",
+        )
+
+
+def _state(saved: Any, url: str) -> dict[Any, Any]:
+    if not isinstance(saved, dict) or not isinstance(saved.get("model", saved.get("model0")), dict):
+        raise RefusedError(f"{url} has no `model`. It is not a file that Megatron saved.")
+    if type(saved.get("checkpoint_version", 0)) not in (int, float):
+        raise RefusedError(f"The checkpoint_version in {url} is not a number. The file is damaged.")
+    return saved
+
+
+def _numbers(folder: str) -> list[int]:
+    return [int(number) for number in folder.split("_")[2:]]
+
+
+def _is_old_grouped(name: str) -> bool:
+    return name.endswith((".experts.weight1", ".experts.weight2"))
+
+
+def _ungrouped(chunk: dict[str, View], experts: int, hidden: int) -> dict[str, View]:
+    """GroupedMLP, last in megatron-core 0.16, keeps a rank's experts end to end, each as (inputs, outputs)."""
+    found = {}
+    for name, tensor in chunk.items():
+        if _is_old_grouped(name) and experts and tensor.is_contiguous and tensor.numel % (experts * hidden) == 0:
+            width = tensor.numel // experts // hidden
+            stack = tensor.reshape((experts, hidden, width) if name.endswith("1") else (experts, width, hidden))
+            for expert in range(experts):
+                view = stack.select(expert).permute((1, 0))
+                assert isinstance(view, View)
+                found[f"{name[:-7]}linear_fc{name[-1]}.weight{expert}"] = view
+    return found

@@ -1,0 +1,51 @@
+"""From any Megatron checkpoint to a Model."""
+
+from msgspec import Struct
+
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.megatron import description, training
+from streamconv.checkpoints.megatron.layout import Layout
+from streamconv.checkpoints.megatron.optimizer import States
+from streamconv.checkpoints.megatron.rank_files import RankFiles
+from streamconv.checkpoints.megatron.settings import Args
+from streamconv.checkpoints.megatron.sharded import Sharded
+from streamconv.errors import RefusedError
+from streamconv.job import Job
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model, precise_roles
+
+
+class Run(Struct, frozen=True):
+    """What a Megatron target keeps of a Megatron source."""
+
+    args: Args
+    layout: Layout
+    iteration: int | None
+    progress: training.Progress | None
+
+
+def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
+    stored = Sharded(checkpoint, ledger) if checkpoint.format == "megatron-dist" else RankFiles(checkpoint, ledger)
+    if not stored.vocab_rows:
+        raise RefusedError(f"{checkpoint.url} has no word embedding, so it is not Megatron's GPT model.")
+    args = description.saved_args(stored.common)
+    arch, args, config = description.architecture(args, stored.vocab_rows, checkpoint, job, ledger)
+    arch, layout, tensors = stored.weights(arch, args) if isinstance(stored, Sharded) else stored.weights(arch)
+    ledger.close_stock("the model in the args")
+    states: States = {}
+    progress = None
+    if training.is_wanted(stored, job, ledger) and not ledger.problems:
+        with ledger.gathering():
+            states, progress = training.read(stored, arch, layout, args, tensors, job, ledger)
+    return Model(
+        format=stored.format,
+        architecture=arch,
+        tensors=tensors,
+        precise=precise_roles(tensors, arch),
+        config=config,
+        files=companions.travelling(checkpoint),
+        layout=layout.summary(arch),
+        native=Run(args | training.counters(checkpoint), layout, checkpoint.iteration, progress),
+        states=states,
+    )

@@ -1,0 +1,180 @@
+"""What becomes of a run's training state: carried to torch_dist, proved on the way, or left behind in so many words."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.megatron import optimizer
+from streamconv.checkpoints.megatron.description import is_plain
+from streamconv.checkpoints.megatron.layout import Layout
+from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
+from streamconv.checkpoints.megatron.rank_files import RankFiles
+from streamconv.checkpoints.megatron.settings import Args
+from streamconv.checkpoints.megatron.sharded import Sharded
+from streamconv.containers import torch_save
+from streamconv.errors import RefusedError
+from streamconv.job import Job
+from streamconv.model.architecture import Architecture, Role
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import main_dtype
+from streamconv.storage import File
+from streamconv.tensors import DType, Tensor, View
+
+TRAIN_STATE = "train_state.pt"
+COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+BESIDE_OPTIMIZER = ("opt_param_scheduler", "num_floating_point_operations_so_far")
+RESHARDABLE = "fully_reshardable"
+LEAVE_IT = "Give --weights-only to leave the training state behind."
+
+
+class Progress(Struct, frozen=True):
+    """The training state that is not the size of the model. The dense optimizer comes before the experts'."""
+
+    optimizers: list[dict[str, Any]]
+    beside: dict[str, Any]
+    is_distributed: bool
+
+
+def is_wanted(stored: RankFiles | Sharded, job: Job, ledger: Ledger) -> bool:
+    if not stored.has_optimizer or job.weights_only or not job.to.startswith("megatron"):
+        state = ["optimizer state"] * stored.has_optimizer + ["RNG state"] * stored.has_rng
+        if state:
+            ledger.notes.append(f"The source has {' and '.join(state)}" + (", left behind." if job.to else "."))
+        return False
+    if job.to != "megatron-dist":
+        ledger.refuse(
+            f"The source has optimizer state, which {job.to} cannot hold. "
+            f"Give --to megatron-dist to carry it. {LEAVE_IT}"
+        )
+    return job.to == "megatron-dist"
+
+
+def read(
+    stored: RankFiles | Sharded,
+    arch: Architecture,
+    layout: Layout,
+    args: Args,
+    weights: dict[Role, Tensor],
+    job: Job,
+    ledger: Ledger,
+) -> tuple[States, Progress]:
+    _require_known(stored, args, weights, job)
+    try:
+        if isinstance(stored, Sharded):
+            states, parts = optimizer.of_sharded(stored, arch, layout)
+        else:
+            states, parts = optimizer.of_rank_files(stored, args)
+        progress = _progress(parts, stored.common, is_distributed=MASTER in states)
+        if unknown := states.keys() - {MASTER, PLAIN_MASTER, *MOMENTS}:
+            raise ValueError(f"it has {', '.join(sorted(unknown))}, which Adam does not")
+        master = MASTER if MASTER in states else PLAIN_MASTER
+        for kind in (*MOMENTS, *[master] * (master in states or main_dtype(weights.values()) is not DType.F32)):
+            for role in weights:
+                if role.module != "router_bias" and getattr(states[kind].get(role), "dtype", None) is not DType.F32:
+                    raise ValueError(f"it has no {kind} in fp32 for {role}")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = error if type(error) is ValueError else "it is not laid out as any known form"
+        raise RefusedError(
+            f"The optimizer state in {stored.checkpoint.url} does not fit the model: {cause}. {LEAVE_IT}"
+        ) from None
+    for role, tensor in states.get(master, {}).items():
+        problem = (
+            f"The master copy of {role} does not round to its weight, so the state is not mapped right. {LEAVE_IT}"
+        )
+        ledger.require_equal(weights[role], tensor.cast(weights[role].dtype), problem)
+    ledger.notes.append(
+        "The optimizer, scheduler and sample counts are carried. The RNG state belongs to the old ranks and is not, "
+        "so dropout will not repeat."
+    )
+    return dict(sorted(states.items())), progress
+
+
+def counters(checkpoint: Checkpoint) -> Args:
+    """Newer releases keep these beside the args, and fall back on the args."""
+    saved = torch_save.load(checkpoint.files[TRAIN_STATE]) if TRAIN_STATE in checkpoint.files else {}
+    found = {}
+    for name in COUNTERS:
+        value = saved.get(name) if isinstance(saved, dict) else None
+        if isinstance(value, View) and isinstance(value.source, File) and value.numel == 1 and not value.dtype.is_float:
+            found[name] = int.from_bytes(value.source.read(value.offset, value.end), "little")
+    return found
+
+
+def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger: Ledger) -> dict[str, Any]:
+    """Experts have an optimizer of their own if their ranks are not those of the dense layers."""
+    parts = progress.optimizers[:1]
+    if arch.expert_layers and (layout.ep > 1 or layout.etp != layout.tp):
+        parts = (
+            [*parts, *progress.optimizers[1:]] if progress.optimizers[1:] else [*parts, _for_experts(parts[0], arch)]
+        )
+    if arch.expert_layers:
+        fits = "EP above 1, or ETP other than TP" if parts[1:] else "EP 1 and ETP equal to TP"
+        ledger.notes.append(
+            f"Megatron loads this optimizer state with {fits}. For the other case, convert with that --ep."
+        )
+    metadata: dict[str, Any] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    if progress.is_distributed:
+        parts = [part | {"param_state_sharding_type": RESHARDABLE} for part in parts]
+        metadata["distrib_optim_sharding_type"] = RESHARDABLE
+    return progress.beside | {
+        "optimizer": dict(enumerate(parts)) if parts[1:] else parts[0],
+        "content_metadata": metadata,
+    }
+
+
+def _require_known(stored: RankFiles | Sharded, args: Args, weights: dict[Role, Tensor], job: Job) -> None:
+    metadata = stored.common.get("content_metadata")
+    form = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
+    obstacles = {
+        f"The optimizer is {args.get('optimizer')}, and only Adam is carried": args.get("optimizer")
+        not in (None, "adam"),
+        "Precision-aware Adam is not carried": args.get("use_precision_aware_optimizer"),
+        "The legacy model's optimizer is not carried": stored.format == "megatron-legacy",
+        "The optimizer's sharding type is one that streamconv does not know": form
+        not in (None, RESHARDABLE, "dp_reshardable"),
+        "--extra-vocab adds rows that have no optimizer state": job.extra_vocab,
+        "--dtype would part the weights from their masters": job.dtype
+        and DType.named(job.dtype) is not main_dtype(weights.values()),
+    }
+    if found := [f"{obstacle}. {LEAVE_IT}" for obstacle, holds in obstacles.items() if holds]:
+        raise RefusedError(*found)
+
+
+def _progress(parts: list[Any], common: dict[str, Any], is_distributed: bool) -> Progress:
+    def kept(values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in values.items()
+            if key != "params" and (is_plain(value) or isinstance(value, Tensor))
+        }
+
+    inners = [part.get("optimizer", part) for part in parts if part]
+    # A group that has no parameters on the rank that saved it has not counted its steps.
+    counts = [group["step"] for inner in inners for group in inner["param_groups"] if type(group.get("step")) is int]
+    optimizers = []
+    for part, inner in zip(filter(None, parts), inners, strict=True):
+        small: dict[str, Any] = {
+            "param_groups": [kept(group) | ({"step": max(counts)} if counts else {}) for group in inner["param_groups"]]
+        }
+        state = inner.get("state") or {}  # torch's own Adam counts steps for each parameter
+        steps = [state["common_step"]] if "common_step" in state else [s["step"] for s in state.values() if "step" in s]
+        if steps:
+            small["state"] = kept({"common_step": steps[0]})
+        elif not any("step" in group for group in small["param_groups"]):
+            raise ValueError("it has no step count")
+        scaler = {"grad_scaler": kept(part["grad_scaler"])} if "grad_scaler" in part else {}
+        optimizers.append({"optimizer": small} | scaler if "optimizer" in part else small)
+    return Progress(optimizers, kept({key: common[key] for key in BESIDE_OPTIMIZER if key in common}), is_distributed)
+
+
+def _for_experts(dense: dict[str, Any], arch: Architecture) -> dict[str, Any]:
+    """The groups that the experts' parameters were in."""
+    inner = dense.get("optimizer", dense)
+    groups = [
+        group
+        for group in inner["param_groups"]
+        if not group.get("is_decoupled_lr") and (group.get("wd_mult") or arch.mlp_bias)
+    ]
+    inner = inner | {"param_groups": [group | {"is_expert_parallel": True} for group in groups]}
+    return dense | {"optimizer": inner} if "optimizer" in dense else inner

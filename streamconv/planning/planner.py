@@ -1,0 +1,118 @@
+"""Reads the source's headers as a Model, changes it as the job asks, and lays it out in the target format."""
+
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
+
+from streamconv.checkpoints.catalogue import FORMATS, Format, Written
+from streamconv.checkpoints.locating import CEREBRAS, Checkpoint
+from streamconv.errors import RefusedError, some
+from streamconv.families import FAMILIES
+from streamconv.job import LAYOUT, OPTIONS, Job, flag, suggestion
+from streamconv.manifest import Manifest
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model
+from streamconv.plans import Plan
+from streamconv.storage import File
+from streamconv.tensors import DType, Finite, Tensor
+from streamconv.tensors.dtypes import FP8
+from streamconv.version import __version__
+
+TARGETS = {name: format for name, format in FORMATS.items() if format.writer}
+FOR_SOME_TARGETS = [name for name, option in OPTIONS.items() if option.group == LAYOUT] + ["hf_class", "config_only"]
+
+
+class Planned(Struct, frozen=True):
+    plan: Plan
+    source: Model
+    written: Written
+    dropped: dict[str, str]
+    notes: tuple[str, ...]
+
+
+def target_of(job: Job) -> Format:
+    if not job.to:
+        raise RefusedError(f"The job has no target format. Give --to with one of {', '.join(TARGETS)}.")
+    if job.to not in TARGETS:
+        raise RefusedError(f"--to {job.to} is not a format that streamconv writes. {suggestion(job.to, TARGETS)}")
+    return TARGETS[job.to]
+
+
+def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
+    """The manifest as far as it is known without planning, which is enough to tell that a job is done already."""
+    sources = checkpoint.identity
+    if job.family and (path := Path(job.family).expanduser()).is_file():
+        code = path.read_bytes()  # Ray unpacks a job's files anew each time, so its time says nothing
+        sources += (File(path.name, len(code), f"{crc32(code):08x}"),)
+    return Manifest(
+        streamconv_version=__version__,
+        job=job.content,
+        source=job.source if "://" in job.source else f"{checkpoint.url}/{checkpoint.named}".rstrip("/"),
+        source_files=sources,
+        iteration=checkpoint.iteration,
+        dropped={},
+        entry="",
+        files=(),
+    )
+
+
+def read(job: Job, checkpoint: Checkpoint, ledger: Ledger) -> Model:
+    if job.source_config and checkpoint.format != CEREBRAS:
+        ledger.refuse("--source-config means nothing for this source. For a config.json, give --hf-config.")
+    with ledger.gathering():
+        return FORMATS[checkpoint.format].read(checkpoint, job, ledger)
+    ledger.stop_if_refused()
+    raise AssertionError("a refusal has a problem")
+
+
+def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) -> Planned:
+    """`problems` are those found elsewhere, to be reported with the rest."""
+    target, ledger = target_of(job), Ledger(job.drop)
+    ledger.problems += [*problems, *_idle_options(job, target)]
+    source = read(job, checkpoint, ledger)
+    with ledger.gathering():
+        _require_offered(source, target)
+        written = target.write(_changed(source, job, ledger), job, ledger)
+    ledger.stop_if_refused()
+    plan = Plan(tuple(written.files), () if job.config_only else tuple(ledger.checks), written.entry)
+    unplaced = ledger.entered - ledger.dropped.keys() - {view.origin for view in plan.views()}
+    if unplaced and not job.config_only:
+        raise RefusedError(f"{job.to} has no place for {some(sorted(unplaced))}. Name them with --drop to go on.")
+    return Planned(plan, source, written, ledger.dropped, tuple(dict.fromkeys(ledger.notes)))
+
+
+def _idle_options(job: Job, target: Format) -> list[str]:
+    problems = []
+    for name in (name for name in job.content if name in FOR_SOME_TARGETS and name not in target.options):
+        cure = f"It is for {', '.join(other for other, format in TARGETS.items() if name in format.options)}."
+        if target.name == "hf" and name in ("tp", "pp", "ep"):
+            cure = "Leave it out: serving engines such as vLLM split an hf checkpoint as they load it."
+        problems.append(f"{flag(name)} means nothing for --to {target.name}. {cure}")
+    return problems
+
+
+def _require_offered(model: Model, target: Format) -> None:
+    """A pair of family and format is offered only where it has been proved."""
+    kind = str((model.config or {}).get("model_type"))
+    is_same_kind = FORMATS[model.format].reader == target.reader
+    is_open = target.takes_others and kind not in FAMILIES and not model.is_opaque
+    if not (is_open or kind in target.families or "any" in target.families or is_same_kind):
+        what = f"the family {kind:.80}" if model.config else "a model without a config (--hf-config gives one)"
+        raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.")
+
+
+def _changed(model: Model, job: Job, ledger: Ledger) -> Model:
+    if job.dtype or ledger.problems:  # after a problem, stand-ins of any dtype are among the tensors
+        model = model.cast(DType.named(job.dtype or "fp32"))
+    if job.extra_vocab and not model.is_opaque:
+        model = model.with_extra_tokens(job.extra_vocab, ledger)
+    if job.check_finite:
+        states = {name: {role: _finite(t) for role, t in state.items()} for name, state in model.states.items()}
+        model = replace(model, tensors={role: _finite(t) for role, t in model.tensors.items()}, states=states)
+    return model
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return Finite(tensor.shape, tensor.dtype, (tensor,)) if tensor.dtype.is_float or tensor.dtype in FP8 else tensor
