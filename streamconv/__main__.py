@@ -1,0 +1,3 @@
+from streamconv.cli.main import main
+
+main()

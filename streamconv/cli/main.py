@@ -1,0 +1,84 @@
+"""From a command line to a verb of the API, and from its result or error to an exit status."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
+
+import msgspec
+
+from streamconv.cli import arguments, terminal
+from streamconv.errors import RefusedError, StreamconvError
+
+WITH_PROGRESS = ("convert", "run", "verify", "diff")
+
+
+class Stopped(KeyboardInterrupt):
+    pass
+
+
+def main() -> NoReturn:
+    os.environ.setdefault(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # nothing here multiplies matrices, and its threads spin at import
+    gc.set_threshold(1_000_000)  # a Plan is many small objects and no cycles
+
+    def stop(number: int, frame: object) -> None:
+        raise Stopped(number)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, stop)
+    status = 1
+    with suppress(BrokenPipeError):
+        status = execute(sys.argv[1:])
+    if status > 128 or "ray" not in sys.modules:
+        os._exit(status)  # everything is flushed; a worker may be held up in fsync, and tearing down a Plan takes time
+    sys.exit(status)
+
+
+def execute(argv: Sequence[str]) -> int:
+    options = vars(arguments.parser().parse_args(argv))
+    verb, as_json = options.pop("verb"), options.pop("json", False)
+    log = logging.getLogger("streamconv")
+    log.handlers, log.propagate = [_Warnings()], False
+    try:
+        from streamconv import api
+        from streamconv.cli import reports
+
+        with ExitStack() as stack:
+            if verb in WITH_PROGRESS:
+                options["progress"] = stack.enter_context(terminal.progress())
+            result = getattr(api, verb)(**options)
+    except StreamconvError as error:
+        status = "refused" if isinstance(error, RefusedError) else "failed"
+        return _complain(status, error.problems, error.exit_status, as_json)
+    except Stopped as stopped:
+        cause = f"Stopped by {signal.Signals(stopped.args[0]).name}. The same command carries on from here."
+        return _complain("stopped", [cause], 128 + stopped.args[0], as_json)
+    terminal.show(getattr(reports, verb)(result), sys.stderr if as_json else sys.stdout)
+    if as_json:
+        _print_json({"formats": result} if verb == "formats" else result)
+    return 0 if getattr(result, "ok", True) and getattr(result, "same", True) else 1
+
+
+def _complain(status: str, problems: Sequence[str], exit_status: int, as_json: bool) -> int:
+    several = [f"error: {len(problems)} problems", *(f"  {problem}" for problem in problems)]
+    terminal.show(several if len(problems) > 1 else [f"error: {problem}" for problem in problems], sys.stderr)
+    if as_json:
+        _print_json({"status": status, "problems": problems})
+    return exit_status
+
+
+def _print_json(document: Any) -> None:
+    import json
+
+    print(json.dumps(msgspec.to_builtins(document)).replace(": Infinity", ": 1e999"), flush=True)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.show([f"warning: {record.getMessage()}"], sys.stderr)

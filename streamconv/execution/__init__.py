@@ -1,0 +1,1 @@
+"""Carrying out a Plan. Nothing here knows what a model is."""

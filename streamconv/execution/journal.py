@@ -1,0 +1,73 @@
+"""What a run has finished, for the next run. Only the driver writes it, and only after the bytes are synced.
+
+It is a folder of small records, as neither S3 nor NFS has a safe append. A record that is lost costs only its tasks.
+"""
+
+import logging
+import time
+
+import msgspec
+from msgspec import Struct
+from zlib_ng.zlib_ng import crc32
+
+from streamconv.execution.worker import Done
+from streamconv.storage.volumes import Volume
+
+log = logging.getLogger("streamconv")
+
+FLUSH_SECONDS = 2.0
+FLUSHES_AT_LEAST = 50
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """`plan` is a digest of the Plan and its tasks, so that work for another source or other options never counts."""
+
+    plan: str
+    urls: list[str] = []
+    drafts: dict[str, str] = {}
+    done: dict[int, Done] = {}
+
+
+def encode(entry: Entry) -> bytes:
+    body = msgspec.json.encode(entry)
+    return b"%08x" % crc32(body) + body
+
+
+def decode(data: bytes) -> Entry | None:
+    try:
+        return msgspec.json.decode(data[8:], type=Entry) if data[:8] == b"%08x" % crc32(data[8:]) else None
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+
+
+class Journal:
+    def __init__(self, volume: Volume, folder: str, plan: str, tasks: int) -> None:
+        self.volume, self.folder, self.plan = volume, folder, plan
+        self.batch_size = max(tasks // FLUSHES_AT_LEAST, 1)
+        self.batch: dict[int, Done] = {}
+        self.flushed = time.monotonic()
+        self.count = 0
+
+    def read(self) -> list[Entry]:
+        entries = []
+        for name in sorted(self.volume.files(self.folder)):
+            self.count = max(self.count, int(name) + 1 if name.isdecimal() else 0)
+            if entry := decode(self.volume.get(f"{self.folder}/{name}") or b""):
+                entries.append(entry)
+            else:
+                log.warning("%s/%s is damaged. The work that it recorded is done again.", self.folder, name)
+        return entries
+
+    def write(self, entry: Entry, scratch: str = "") -> None:
+        self.volume.put(f"{self.folder}/{self.count:08d}", encode(entry), scratch)
+        self.count += 1
+
+    def add(self, number: int, done: Done) -> None:
+        self.batch[number] = Done(done.crcs)
+        if len(self.batch) >= self.batch_size or time.monotonic() - self.flushed > FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.batch:
+            self.write(Entry(self.plan, done=self.batch))
+        self.batch, self.flushed = {}, time.monotonic()

@@ -1,0 +1,103 @@
+"""One run at a time for each destination, on storage that has no lock that works across hosts.
+
+The holder is whoever created the highest-numbered file in `lease/`. It rewrites that file every few seconds; a
+rival that sees no change for long enough takes over with the next number. No clocks are compared.
+"""
+
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from streamconv.errors import RefusedError, UnfinishedError
+from streamconv.storage.volumes import Volume
+
+HEARTBEAT_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
+FOLDER = "lease"
+
+
+class Lease:
+    def __init__(self, volume: Volume, work: str, destination: str) -> None:
+        self.volume, self.folder, self.destination = volume, f"{work}/{FOLDER}", destination
+        self.released = threading.Event()
+        self.heart = threading.Thread(target=self._beat, daemon=True)
+
+    def take(self) -> None:
+        while True:
+            held = self._numbers()
+            if held and not self._is_dead(max(held)):
+                continue
+            self.number = max(held, default=-1) + 1
+            if self.volume.claim(f"{self.folder}/{self.number}", _signature(0)):
+                if max(self._numbers(), default=None) == self.number:
+                    break
+                self.volume.remove(self.folder, [str(self.number)])
+        self.volume.remove(self.folder, [str(number) for number in held])
+        self.heart.start()
+
+    def is_held(self) -> bool:
+        return max(self._numbers(), default=None) == self.number
+
+    def confirm(self) -> None:
+        if not self.is_held():
+            raise UnfinishedError(
+                f"Another run took over {self.destination} while this one was stalled. Let it finish."
+            )
+
+    def release(self) -> None:
+        self.released.set()
+        self.heart.join(1)
+        self.volume.remove(self.folder.rpartition("/")[0], [f"{FOLDER}/{self.number}"])
+
+    def _numbers(self) -> list[int]:
+        return [int(name) for name in self.volume.files(self.folder) if name.isdecimal()]
+
+    def _beat(self) -> None:
+        beats = 0
+        while not self.released.wait(HEARTBEAT_SECONDS):
+            beats += 1
+            with suppress(OSError):
+                if self.is_held():
+                    self.volume.put(f"{self.folder}/{self.number}", _signature(beats))
+
+    def _is_dead(self, number: int) -> bool:
+        """False if the holder let go meanwhile. A live holder is a refusal."""
+        url, deadline = f"{self.folder}/{number}", time.monotonic() + EXPIRY_SECONDS
+        first = None
+        while time.monotonic() < deadline:
+            if (seen := self.volume.get(url)) is None:
+                return False
+            with suppress(ValueError, KeyError, TypeError):  # caught in the middle of a heartbeat
+                holder = json.loads(seen)
+                if holder["machine"] == _machine() and not _is_running(holder["pid"]):
+                    return True
+                if seen != (first := first or seen):
+                    raise RefusedError(
+                        f"Another run is writing {self.destination} (process {holder['pid']} on {holder['host']}). "
+                        "Wait for it, or stop it."
+                    )
+            time.sleep(0.1)
+        return True
+
+
+def _signature(beats: int) -> bytes:
+    return json.dumps({"host": os.uname().nodename, "machine": _machine(), "pid": os.getpid(), "beats": beats}).encode()
+
+
+def _machine() -> str:
+    """Equal for two processes only if a process id means the same to both."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return os.uname().nodename
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        pass
+    return True

@@ -1,0 +1,194 @@
+"""Tasks on Ray actors: one for each GPU or core, fed as it finishes, and replaced when it dies or falls silent."""
+
+import logging
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from streamconv.errors import RefusedError, StreamconvError, UnfinishedError
+from streamconv.execution.devices import WORKERS_PER_GPU
+from streamconv.execution.engines import WORKER_MEMORY, downloads
+from streamconv.execution.ray_actor import Actor
+from streamconv.execution.worker import Done
+from streamconv.job import Job
+from streamconv.plans import Task
+from streamconv.storage import File
+from streamconv.version import __version__
+
+log = logging.getLogger("streamconv")
+
+TASKS_IN_FLIGHT = 2  # for each actor, so that it never waits for the driver
+MOST_ATTEMPTS = 5
+START_TOGETHER_SECONDS = 30
+AUTOSCALER_SECONDS = 600
+POLL_SECONDS = 0.25
+
+
+class Member:
+    """An actor. It is introduced, then prepared, then ready; `calls` are those it has not answered."""
+
+    def __init__(self, actor: Any, introduction: Any) -> None:
+        self.actor = actor
+        self.calls: dict[Any, int | None] = {introduction: None}
+        self.node = self.host = ""
+        self.ready = False
+        self.heard = time.monotonic()
+
+
+class RayEngine:
+    name = "ray"
+
+    def __init__(self, job: Job, is_private: bool) -> None:
+        self.job, self.is_private = job, is_private
+        self.on_gpu = job.device == "cuda"
+        self.needs = {"GPU" if self.on_gpu else "CPU": 1.0} | (job.ray_resources or {})
+        self.members: list[Member] = []
+        self.unfit: dict[str, str] = {}
+        self.waiting: deque[int] = deque()
+        self.attempts: Counter[int | None] = Counter()
+        self.counted = 0.0
+
+    def prepare(self, sources: Sequence[File], shared: str, rehearsal: bool = False) -> None:
+        """On a cluster, workers read hub files by range: a download would land on the driver's node alone."""
+        copies = downloads(sources) if self.is_private and not rehearsal else {}
+        memory = self.job.memory // (WORKERS_PER_GPU if self.on_gpu else 1) if self.job.memory else WORKER_MEMORY
+        self.briefing = ray.put(list(sources)), shared, copies, memory, self.on_gpu
+        for member in self.members:
+            if member.node:
+                self._brief(member)
+        began = time.monotonic()
+        while True:
+            self._poll(may_refuse=True)
+            ready, waited = sum(member.ready for member in self.members), time.monotonic() - began
+            if ready and (ready >= min(len(self.members), self._capacity()) or waited > START_TOGETHER_SECONDS):
+                return
+            if waited > AUTOSCALER_SECONDS:
+                raise RefusedError(
+                    f"No Ray worker with {self.needs} started in {AUTOSCALER_SECONDS} s. Check `ray status`."
+                )
+
+    def run(self, tasks: Mapping[int, Task]) -> Generator[tuple[int, Done], None, None]:
+        self.waiting, remaining, alive = deque(tasks), len(tasks), time.monotonic()
+        while remaining:
+            ready = [member for member in self.members if member.ready]
+            for depth in range(TASKS_IN_FLIGHT):
+                for member in ready:
+                    if self.waiting and len(member.calls) == depth:
+                        number = self.waiting.popleft()
+                        member.heard = member.heard if depth else time.monotonic()
+                        member.calls[member.actor.run.remote(tasks[number])] = number
+            if ready:
+                alive = time.monotonic()
+            elif time.monotonic() - alive > AUTOSCALER_SECONDS:
+                raise UnfinishedError("Every Ray worker is gone. Run the job again on a live cluster: it carries on.")
+            for result in self._poll(may_refuse=False):
+                remaining -= 1
+                yield result
+
+    def close(self) -> None:
+        for member in self.members:
+            ray.kill(member.actor)
+
+    def _capacity(self) -> int:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self.unfit]
+        return sum(int(min(has.get(name, 0) / need for name, need in self.needs.items() if need)) for has in nodes)
+
+    def _grow(self, may_refuse: bool) -> None:
+        """An actor that has no room stays pending, which is how the autoscaler is asked for a node."""
+        capacity = self._capacity()
+        if not capacity and may_refuse and (self.is_private or not self.job.workers):
+            nobody = f"No Ray node has {self.needs}. Give --workers N to ask the autoscaler, or change --ray-resources."
+            cure = "Mount the same storage at the same path, and install the same streamconv, on the nodes that work."
+            raise RefusedError(*([*self.unfit.values(), cure] if self.unfit else [nobody]))
+        custom = {name: need for name, need in self.needs.items() if name not in ("CPU", "GPU")}
+        for _ in range((self.job.workers or capacity) - len(self.members)):
+            actor = _REMOTE.options(
+                num_cpus=self.needs.get("CPU", 0),
+                num_gpus=self.needs.get("GPU", 0),
+                resources=custom,
+                max_concurrency=WORKERS_PER_GPU if self.on_gpu else 1,
+                scheduling_strategy="SPREAD",
+                label_selector={"ray.io/node-id": f"!in({','.join(self.unfit)})"} if self.unfit else None,
+            ).remote()
+            self.members.append(
+                Member(actor, actor.introduce.remote(os.environ.get("HOME") if self.is_private else None))
+            )
+
+    def _poll(self, may_refuse: bool) -> list[tuple[int, Done]]:
+        now = time.monotonic()
+        if now - self.counted > POLL_SECONDS:
+            self.counted = now
+            for member in list(self.members):
+                patience = self.job.task_timeout * 2 ** max(
+                    (self.attempts[n] for n in member.calls.values()), default=0
+                )
+                if member.node and member.calls and now - member.heard > patience:
+                    self._lose(member, f"was silent for {patience:g} s")
+            self._grow(may_refuse)
+        callers = {call: member for member in self.members for call in member.calls}
+        if not callers:
+            time.sleep(POLL_SECONDS)
+            return []
+        ray.wait(list(callers), timeout=POLL_SECONDS)
+        answered, _ = ray.wait(list(callers), num_returns=len(callers), timeout=0)
+        results = [self._hear(callers[call], call) for call in answered if callers[call] in self.members]
+        return [result for result in results if result]
+
+    def _hear(self, member: Member, call: Any) -> tuple[int, Done] | None:
+        try:
+            answer = ray.get(call)
+        except RayError as error:
+            self._lose(member, f"failed ({str(error).strip().splitlines()[-1]})")
+            return None
+        number = member.calls.pop(call)
+        member.heard = time.monotonic()
+        if isinstance(answer, StreamconvError):
+            raise answer
+        if number is not None:
+            return number, answer
+        if not member.node:
+            member.node, member.host, version = answer
+            if version == __version__:
+                self._brief(member)
+            else:
+                self._exclude(member, f"runs streamconv {version}, and the driver {__version__}")
+        elif answer:
+            self._exclude(member, answer)
+        else:
+            member.ready = True
+        return None
+
+    def _brief(self, member: Member) -> None:
+        member.ready, member.heard = False, time.monotonic()
+        member.calls = {member.actor.prepare.remote(*self.briefing): None}
+
+    def _exclude(self, member: Member, problem: str) -> None:
+        if member.node not in self.unfit:
+            self.unfit[member.node] = f"Node {member.host} ({member.node[:8]}) {problem}."
+            log.warning("%s It gets no work.", self.unfit[member.node])
+        for other in [other for other in self.members if other is member or not other.node]:
+            self._dismiss(other)  # those still pending might be placed on that node
+
+    def _lose(self, member: Member, cause: str) -> None:
+        """Its tasks run again elsewhere. Should it wake up, it writes the same bytes or finds its drafts gone."""
+        self._dismiss(member)
+        numbers = [number for number in member.calls.values() if number is not None]
+        self.waiting.extendleft(numbers)
+        self.attempts.update(list(member.calls.values()) or [None])
+        log.warning("A Ray worker on %s %s. Its work goes to another.", member.host or "an unknown node", cause)
+        if any(self.attempts[n] >= MOST_ATTEMPTS for n in numbers):
+            raise UnfinishedError(f"A task was lost {MOST_ATTEMPTS} times; its last worker {cause}. Run the job again.")
+        if self.attempts[None] >= MOST_ATTEMPTS and not any(other.ready for other in self.members):
+            raise UnfinishedError(f"Ray workers do not start: the last {cause}. Is streamconv installed on every node?")
+
+    def _dismiss(self, member: Member) -> None:
+        self.members.remove(member)
+        ray.kill(member.actor)
+
+
+_REMOTE = ray.remote(Actor)

@@ -1,0 +1,77 @@
+"""An output while it is written: its drafts and journal, and the steps that make it appear whole."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+
+import msgspec
+
+from streamconv import manifest as manifests
+from streamconv.execution import lease
+from streamconv.execution.destination import Destination
+from streamconv.execution.journal import Entry, Journal
+from streamconv.execution.outputs import Output
+from streamconv.execution.worker import Done
+from streamconv.manifest import Manifest
+from streamconv.plans import Fill, Plan, Task
+from streamconv.storage.volumes import LocalVolume
+from streamconv.version import __version__
+
+JOURNAL = "journal"
+
+
+class Staging:
+    """Resumes the staging of this very plan, and clears away any other. The caller holds the lease."""
+
+    def __init__(self, destination: Destination, output: Output, wanted: Manifest, plan: Plan, tasks: Sequence[Task]):
+        self.destination, self.volume, self.plan = destination, destination.volume, plan
+        sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
+        digest = hashlib.sha256(msgspec.msgpack.encode((__version__, output.url, plan, sizes))).hexdigest()[:24]
+        self.folder = f"{destination.work}/{digest}"
+        self.journal = Journal(self.volume, f"{destination.work}/{JOURNAL}", digest, len(tasks))
+        entries = [entry for entry in self.journal.read() if entry.plan == digest]
+        self.drafts = {path: draft for entry in entries for path, draft in entry.drafts.items()}
+        self.done: dict[int, Done] = {number: done for entry in entries for number, done in entry.done.items()}
+        # A run that was killed while it published has committed some drafts already.
+        self.committed = frozenset(path for path, draft in self.drafts.items() if not self.volume.is_draft(draft))
+        was_publishing = len(self.done) == len(tasks) and output.is_of(wanted) and self.committed <= output.files.keys()
+        if len(self.drafts) < len(plan.files) or (self.committed and not was_publishing):
+            self._begin(output.url)
+
+    def publish(self, manifest: Manifest, output: Output) -> None:
+        work, volume = self.destination.work, self.volume
+        if isinstance(volume, LocalVolume) and not os.path.exists(output.url):
+            volume.put(f"{self.folder}/{manifests.NAME}", manifest.encode(), work)
+            volume.commit_folder(self.folder, output.url)
+            return
+        # At every step the manifest that is there lists all that is there, so a rerun knows it for its own.
+        output.withdraw(volume, but=self.committed)
+        volume.put(f"{output.url}/{manifests.NAME}", manifest.encode(), work)
+        for path in sorted(self.drafts.keys() - self.committed, key=lambda path: (path == self.plan.entry, path)):
+            volume.commit(self.drafts[path], f"{output.url}/{path}")
+
+    def _begin(self, url: str) -> None:
+        clear(self.destination)
+        self.done, self.committed = {}, frozenset()
+        urls = {file.path: f"{url}/{file.path}" for file in self.plan.files}
+        if not self.destination.is_local:  # uploads outlive a kill, so they are announced before they exist
+            self.journal.write(Entry(self.journal.plan, urls=list(urls.values())))
+        self.drafts = {
+            file.path: self.volume.draft(urls[file.path], file.size, f"{self.folder}/{file.path}")
+            for file in self.plan.files
+        }
+        self.journal.write(Entry(self.journal.plan, drafts=self.drafts), self.destination.work)
+
+
+def clear(destination: Destination) -> None:
+    """Removes all staging but the lease. The journal goes first: it must never vouch for drafts that are gone."""
+    volume, work = destination.volume, destination.work
+    journal = Journal(volume, f"{work}/{JOURNAL}", "", 0)
+    if not destination.is_local:
+        for url in {url for entry in journal.read() for url in entry.urls if url.startswith(f"{destination.url}/")}:
+            volume.abandon(url)
+    volume.remove(work, [f"{JOURNAL}/{name}" for name in volume.files(journal.folder)])
+    if destination.is_local:
+        for entry in [entry for entry in os.scandir(work) if entry.name != lease.FOLDER]:
+            shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)

@@ -1,0 +1,160 @@
+"""What a worker does with a task, on any engine and any device."""
+
+import errno
+import math
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from msgspec import Struct
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from streamconv.containers.extents import ALIGNMENT, Extent
+from streamconv.errors import UnfinishedError
+from streamconv.plans import Compare, Fill, Task, Window, flat_range
+from streamconv.storage import File
+from streamconv.storage.volumes import Write, volume_for
+from streamconv.tensors import Tensor, arithmetic, literal
+from streamconv.tensors.arrays import Arrays, TorchArrays
+from streamconv.tensors.evaluation import TILE, Evaluator
+from streamconv.tensors.reading import Reader
+
+RETRY_DELAYS = (0.1, 0.5, 2.0, 8.0)
+LASTING_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT}
+# A hint between this process's threads: two that write one file wait for each other in the kernel.
+_being_written: set[str] = set()
+
+
+class Done(Struct, frozen=True, omit_defaults=True):
+    """A fill gives a CRC for each extent's share of each window. A compare gives the failed checks, and their gaps."""
+
+    crcs: list[list[int]] = []
+    differences: dict[int, float] = {}
+    bytes_read: int = 0
+    node: str = ""
+
+
+class StoppedError(Exception):
+    pass
+
+
+class Worker:
+    def __init__(
+        self, memory: int, device: str | None, copies: dict[File, File], stop: threading.Event, node: str = ""
+    ) -> None:
+        """`device` is torch's name for it, or None for numpy."""
+        self.arrays = TorchArrays(device) if device else Arrays()
+        self.reader = Reader(self.arrays, memory * 3 // 4, copies)
+        self.evaluator = Evaluator(self.reader)
+        self.step = memory // 6  # its source fits the reader's budget even where a cast makes it four times smaller
+        self.tile = self.step if device else TILE
+        self.stop, self.node = stop, node
+
+    def run(self, task: Task) -> Done:
+        delays = iter(RETRY_DELAYS)
+        while True:
+            self.reader.bytes_read = 0
+            try:
+                with self.arrays.own_stream():
+                    crcs, differences = (self._fill(task), {}) if isinstance(task, Fill) else ([], self._compare(task))
+                return Done(crcs, differences, self.reader.bytes_read, self.node)
+            except OSError as error:
+                self.reader.finish()  # a source that shrinks under its map shows as EFAULT
+                delay = next(delays, None)
+                if delay is None or error.errno in LASTING_ERRORS:
+                    raise UnfinishedError(f"{error}. Mend that and run the job again: it carries on.") from None
+                if self.stop.wait(delay):
+                    raise StoppedError from None
+
+    def _fill(self, task: Fill) -> list[list[int]]:
+        """Siblings advance together, a step at a time, so that the source rows that they share are read once."""
+        step = max(self.step // len(task.windows) // ALIGNMENT, 1) * ALIGNMENT
+        with ExitStack() as writers:
+            fillers = [_Filler(window, writers) for window in task.windows]
+            for skip in range(0, max(window.stop - window.start for window in task.windows), step):
+                pieces = {filler: list(filler.pieces(skip, skip + step)) for filler in fillers}
+                tile = self._hold([tensor for some in pieces.values() for _, tensor, _ in some])
+                while pieces:
+                    filler = min(pieces, key=lambda filler: filler.window.draft in _being_written)
+                    filler.advance(self.evaluator, pieces.pop(filler), tile)
+            self.reader.finish()
+        return [filler.crcs for filler in fillers]
+
+    def _compare(self, task: Compare) -> dict[int, float]:
+        differences: dict[int, float] = {}
+        for index, left, right in task.parts:
+            for sides in _in_step((left, right), self.step):
+                for pair in _in_step(sides, self._hold(sides)):
+                    if (difference := self._difference(*pair)) is not None:
+                        differences[index] = max(difference, differences.get(index, 0.0))
+        self.reader.finish()
+        return differences
+
+    def _difference(self, left: Tensor, right: Tensor) -> float | None:
+        a, b = self.evaluator.array(left), self.evaluator.array(right)
+        if left.dtype is right.dtype and not (a != b).any():
+            return None
+        largest = arithmetic.largest_difference(self.arrays, a, left.dtype, b, right.dtype)
+        return math.inf if math.isnan(largest) else largest
+
+    def _hold(self, tensors: list[Tensor]) -> int:
+        """Returns the tile size. A source too scattered to hold is read anew for each tile, so those are large."""
+        if self.stop.is_set():
+            raise StoppedError
+        return self.tile if self.reader.hold(tensors) else self.step
+
+
+class _Filler:
+    """One window while it is filled. Without a draft it is only summed."""
+
+    def __init__(self, window: Window, writers: ExitStack) -> None:
+        self.window = window
+        self.offsets = [extent.offset for extent in window.extents]
+        self.crcs = [0] * len(window.extents)
+        self.write: Write = lambda data: None
+        if window.draft:
+            writer = volume_for(window.draft).writer(window.draft, window.number, window.start, window.stop)
+            self.write = writers.enter_context(writer)
+
+    def pieces(self, skip: int, until: int) -> Iterator[tuple[int, Tensor, int]]:
+        """For each extent in that range of the window: its index, its part, and the part's first element."""
+        window = self.window
+        start, stop = window.start + skip, min(window.start + until, window.stop)
+        for n in range(max(bisect_right(self.offsets, start) - 1, 0), len(self.offsets)):
+            extent = window.extents[n]
+            if extent.offset >= stop or start >= stop:
+                return
+            tensor, size = extent.tensor, extent.tensor.dtype.size
+            first, last = max(start - extent.offset, 0) // size, (min(stop, extent.end) - extent.offset) // size
+            yield n, tensor if last - first == tensor.numel else flat_range(tensor, first, last), first
+
+    def advance(self, evaluator: Evaluator, pieces: list[tuple[int, Tensor, int]], tile: int) -> None:
+        _being_written.add(self.window.draft)
+        try:
+            for n, tensor, start in pieces:
+                for data in evaluator.stream(self._sealed(n, tensor, start), tile):
+                    self.crcs[n] = crc32(data, self.crcs[n])
+                    self.write(data)
+        finally:
+            _being_written.discard(self.window.draft)
+
+    def _sealed(self, n: int, part: Tensor, start: int) -> Tensor:
+        extent = self.window.extents[n]
+        return flat_range(literal(self._seal(extent)), start, start + part.numel) if extent.seals else part
+
+    def _seal(self, extent: Extent) -> bytes:
+        data = bytearray(extent.literal_bytes)
+        for position, offset in extent.seals:
+            crc = self.window.earlier_crcs.get(offset, 0)
+            n = bisect_right(self.offsets, offset) - 1
+            if n >= 0 and self.offsets[n] == offset:
+                crc = crc32_combine(crc, self.crcs[n], self.window.share(self.window.extents[n]))
+            data[position : position + 4] = crc.to_bytes(4, "little")
+        return bytes(data)
+
+
+def _in_step(sides: tuple[Tensor, Tensor] | list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    count, step = sides[0].numel, limit // sum(side.dtype.size for side in sides)
+    for start in range(0, count, step):
+        yield [side.narrow(0, start, min(start + step, count)) for side in sides]

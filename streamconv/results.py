@@ -1,0 +1,151 @@
+"""What the verbs return. `--json` prints the same."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from streamconv.checkpoints.locating import Checkpoint
+from streamconv.execution.driver import source_files
+from streamconv.execution.engines import memory_needed
+from streamconv.job import Job
+from streamconv.model.architecture import Architecture
+from streamconv.model.model import Model
+from streamconv.planning.planner import Planned
+from streamconv.tensors import Tensor
+
+
+class TensorInfo(Struct, frozen=True):
+    """`sources` are the stored tensors that it is made of."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    sources: tuple[str, ...]
+
+    @staticmethod
+    def of(name: str, tensor: Tensor) -> "TensorInfo":
+        sources = dict.fromkeys(view.origin for view in tensor.views() if view.origin)
+        return TensorInfo(name, str(tensor.dtype), tensor.shape, tuple(sources))
+
+
+class Inspection(Struct, frozen=True, kw_only=True):
+    source: str
+    format: str
+    model_type: str | None
+    architecture: Architecture | None
+    layout: dict[str, Any]
+    iteration: int | None
+    parameters: int
+    bytes_by_dtype: dict[str, int]
+    tensor_count: int
+    notes: tuple[str, ...] = ()
+    tensors: tuple[TensorInfo, ...] = ()
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, model: Model, notes: tuple[str, ...] = (), tensors: bool = False) -> "Inspection":
+        sizes: dict[str, int] = {}
+        for tensor in model.tensors.values():
+            sizes[str(tensor.dtype)] = sizes.get(str(tensor.dtype), 0) + tensor.nbytes
+        model_type = (model.config or {}).get("model_type")
+        return Inspection(
+            source=checkpoint.url,
+            format=model.format,
+            model_type=model_type if isinstance(model_type, str) else None,
+            architecture=model.architecture,
+            layout=model.layout,
+            iteration=checkpoint.iteration,
+            parameters=sum(tensor.numel for tensor in model.tensors.values()),
+            bytes_by_dtype=sizes,
+            tensor_count=len(model.tensors),
+            notes=notes,
+            tensors=tuple(TensorInfo.of(str(role), tensor) for role, tensor in model.tensors.items() if tensors),
+        )
+
+
+class FileInfo(Struct, frozen=True):
+    path: str
+    size: int
+    tensor_count: int
+    tensors: tuple[TensorInfo, ...] = ()
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """`size` is also the disk space needed. `memory` is a bound for one process; `download` is for a hub source."""
+
+    source: Inspection
+    format: str
+    layout: dict[str, Any]
+    files: tuple[FileInfo, ...]
+    size: int
+    memory: int
+    download: int
+    checks: int
+    dropped: dict[str, str]
+    notes: tuple[str, ...]
+
+    @staticmethod
+    def of(job: Job, checkpoint: Checkpoint, planned: Planned, tensors: bool = False) -> "Summary":
+        plan, files = planned.plan, []
+        for file in plan.files:
+            named = [extent for extent in file.extents if extent.name]
+            infos = tuple(TensorInfo.of(extent.name, extent.tensor) for extent in named if tensors)
+            files.append(FileInfo(file.path, file.size, len(named), infos))
+        remote = source_files(plan) if checkpoint.url.startswith("hf://") else ()
+        return Summary(
+            source=Inspection.of(checkpoint, planned.source),
+            format=job.to,
+            layout=planned.written.layout,
+            files=tuple(files),
+            size=plan.size,
+            memory=memory_needed(job),
+            download=sum(file.size for file in remote),
+            checks=len(plan.checks),
+            dropped=planned.dropped,
+            notes=planned.notes,
+        )
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """`output` is DST, or the version's folder within it. `by_node` has the bytes that each Ray node wrote.
+
+    A job that was done already has no `summary`, and `source_changed` is false.
+    """
+
+    status: Literal["converted", "up-to-date", "rehearsed"]
+    output: str
+    source_changed: bool
+    iteration: int | None
+    summary: Summary | None = None
+    advice: str = ""
+    engine: str = ""
+    bytes_written: int = 0
+    bytes_resumed: int = 0
+    bytes_read: int = 0
+    by_node: dict[str, int] = {}
+    seconds: float = 0.0
+    last_success: float = 0.0
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    output: str
+    ok: bool
+    problems: tuple[str, ...]
+    files: int
+    size: int
+    against_source: bool
+    largest_logit_difference: float | None = None
+
+
+class Difference(Struct, frozen=True):
+    """`largest` is None where there are no values to compare, and `detail` says why."""
+
+    name: str
+    largest: float | None
+    detail: str = ""
+
+
+class Diff(Struct, frozen=True, kw_only=True):
+    same: bool
+    compared: int
+    tensors: tuple[Difference, ...]
+    settings: tuple[str, ...]

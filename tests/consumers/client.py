@@ -1,0 +1,57 @@
+"""A real consumer in a process of its own, whose functions a test calls."""
+
+import atexit
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.consumers import environments
+
+MEGATRON_VERSIONS = ("0.16.1", "0.21.0")
+
+
+class ConsumerError(Exception):
+    pass
+
+
+class Consumer:
+    def __init__(self, module, *packages, **variables):
+        path = [Path(__file__).parents[2], *map(environments.folder, packages)]
+        self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tests.consumers.serve", f"tests.consumers.{module}"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "OMP_NUM_THREADS": "1"} | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+        )
+        atexit.register(self.process.kill)
+
+    def __getattr__(self, name):
+        def call(*args, **options):
+            pickle.dump((name, args, options), self.process.stdin)
+            self.process.stdin.flush()
+            try:
+                succeeded, reply = pickle.load(self.process.stdout)
+            except EOFError:
+                succeeded, reply = False, "The consumer ended."
+            if not succeeded:
+                raise ConsumerError(f"{Path(self.log.name).read_text()[-1500:]}\n{reply}")
+            return reply
+
+        return call
+
+
+consumer = functools.cache(Consumer)
+
+
+def megatron_core(version):
+    return consumer("megatron_cpu.core", f"megatron-{version}")
+
+
+def megatron_trainer():
+    return consumer("megatron_cpu.trainer", "megatron-0.21.0")

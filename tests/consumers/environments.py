@@ -1,0 +1,64 @@
+"""The real consumers, each installed on first use into a folder of its own under `.consumers/`.
+
+They share the test environment's torch. `python -m tests.consumers.environments` installs them all ahead of time.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+ROOT = Path(os.environ.get("STREAMCONV_CONSUMERS", Path(__file__).parents[2] / ".consumers"))
+OLD_WHEELS = "--no-deps --python-version 3.8 --only-binary :all: --platform manylinux2014_x86_64"
+PACKAGES = {
+    "megatron-0.16.1": "--no-deps megatron-core==0.16.1",
+    # It declares Python 3.12, and has a wheel for 3.11. This one has megatron.training too.
+    "megatron-0.21.0": "--no-deps --ignore-requires-python --only-binary :all: megatron-core==0.21.0",
+    "transformers-4": "--no-deps transformers==4.57.6 tokenizers>=0.22,<0.23 huggingface_hub>=0.34,<1",
+    "flash-attn": "--no-deps --no-build-isolation flash-attn==2.8.3.post1",
+    "cerebras-needs": "pandas protobuf<5 grpcio dill PyJWT tblib psutil==7.1.3 tabulate tensorboard zstandard "
+    "multiprocess",
+    "cerebras-2.0.3": f"{OLD_WHEELS} cerebras-pytorch==2.0.3 cerebras-appliance==2.0.3",
+    "cerebras-2.2.1": f"{OLD_WHEELS} cerebras-pytorch==2.2.1 cerebras-appliance==2.2.1",
+    "cerebras-2.10.0": "--no-deps cerebras-pytorch==2.10.0 cerebras-appliance==2.10.0",
+}
+# flash-attn's setup would otherwise compile its kernels, or ask GitHub for a wheel.
+BUILD = {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "FLASH_ATTENTION_FORCE_BUILD": "TRUE"}
+
+
+def folder(name):
+    command = [sys.executable, "-m", "pip", "install", "--quiet", *PACKAGES[name].split(), "--target"]
+    return _installed(name, command, PACKAGES[name] + sys.version)
+
+
+def minio():
+    if found := shutil.which("minio"):
+        return found
+    assert shutil.which("micromamba"), (
+        "The S3 tests need `minio` on PATH, or `micromamba` to fetch it from conda-forge."
+    )
+    command = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "minio-server", "--prefix"]
+    return str(_installed("minio", command, "") / "bin/minio")
+
+
+def _installed(name, command, recipe):
+    ROOT.mkdir(exist_ok=True)
+    target = ROOT / name
+    stamp = target / f".installed-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+    with FileLock(ROOT / f"{name}.lock"):
+        if not stamp.exists():
+            shutil.rmtree(target, ignore_errors=True)
+            done = subprocess.run([*command, target], env=os.environ | BUILD, capture_output=True, text=True)
+            assert done.returncode == 0, f"{name} did not install:\n{done.stdout}{done.stderr}"
+            stamp.touch()
+    return target
+
+
+if __name__ == "__main__":
+    for package in PACKAGES:
+        print(folder(package))
+    print(minio())

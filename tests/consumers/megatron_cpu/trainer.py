@@ -1,0 +1,269 @@
+"""Megatron-LM's own argument parser, model builder, loader, saver and training step, given a flags file."""
+
+import contextlib
+import dataclasses
+import io
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+import zlib
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from tests.consumers import ranks
+from tests.consumers.megatron_cpu import shims
+
+shims.import_megatron()
+
+from megatron.core import parallel_state as mpu  # noqa: E402
+from megatron.core import tensor_parallel  # noqa: E402
+from megatron.core.dist_checkpointing.dict_utils import nested_values  # noqa: E402
+from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory  # noqa: E402
+from megatron.core.distributed import finalize_model_grads  # noqa: E402
+from megatron.core.enums import ModelType  # noqa: E402
+from megatron.core.optimizer import distrib_optimizer  # noqa: E402
+from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
+from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.core.rerun_state_machine import RerunDataIterator  # noqa: E402
+from megatron.core.utils import unwrap_model  # noqa: E402
+from megatron.training import argument_utils, arguments, checkpointing, global_vars, training  # noqa: E402
+from megatron.training.models.gpt import GPTModelBuilder  # noqa: E402
+
+ON_A_CPU = """--use-cpu-initialization --distributed-backend gloo --no-gradient-accumulation-fusion
+    --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"""
+# What a run gives of its own, whatever it loads.
+RUN = "--mock-data --no-one-logger --train-iters 20 --lr 1e-2 --eval-iters 0 --eval-interval 1"
+RECIPE = """--global-batch-size 4 --seq-length 32 --min-lr 1e-3 --lr-decay-style cosine --lr-warmup-iters 2
+    --weight-decay 0.1 --clip-grad 1.0 --hidden-dropout 0 --attention-dropout 0 --no-bias-swiglu-fusion
+    --no-bias-dropout-fusion --moe-router-load-balancing-type none"""
+
+
+def logits(checkpoint, ids, world, more="", use_launcher=True):
+    """The flags file builds the model, and `load_checkpoint` loads it over NaNs."""
+
+    @torch.no_grad()
+    def on_rank():
+        chunks = _start(checkpoint, more, use_launcher)
+        shims.poison(chunks)
+        checkpointing.load_checkpoint(chunks, None, None)
+        return shims.forward(chunks, ids)
+
+    return [result for result in ranks.run(world, on_rank) if result is not None]
+
+
+def save_random(checkpoint, folder, ids, world, more=""):
+    """Saves random weights of the model that the flags file describes. Returns their logits."""
+
+    @torch.no_grad()
+    def on_rank():
+        chunks = _start(checkpoint, f"--save {folder} --save-interval 1 {more}")
+        _randomise(chunks)
+        checkpointing.save_checkpoint(7, chunks, None, None, 0)
+        return shims.forward(chunks, ids)
+
+    return next(result for result in ranks.run(world, on_rank) if result is not None)
+
+
+def train(checkpoint, world, steps, more="", save=None, save_after=None):
+    """The state before the first step and after each, in a form that does not depend on the layout."""
+
+    def on_rank():
+        _allow_training()
+        saving = f"--save {save} --save-interval 1000" if save else ""
+        _parse(checkpoint, f"{RECIPE} {more} {saving}", True)
+        run = global_vars.get_run_config()
+        tensor_parallel.get_cuda_rng_tracker().set_states({"model-parallel-rng": torch.cuda.get_rng_state()})
+
+        def provide(pre_process, post_process, vp_stage=None, **_):
+            return _build(pre_process=pre_process, post_process=post_process, vp_stage=vp_stage)
+
+        chunks, optimizer, scheduler = training.setup_model_and_optimizer(ModelType.encoder_or_decoder, provide)
+        config = training.get_model_config(chunks[0])
+        config.grad_scale_func, config.finalize_model_grads_func = optimizer.scale_loss, finalize_model_grads
+        if run.ddp.overlap_grad_reduce:
+            config.no_sync_func = [c.no_sync for c in chunks] if len(chunks) > 1 else chunks[0].no_sync
+        snapshots = [_snapshot(chunks, optimizer, scheduler, {})]
+        for step in range(1, steps + 1):
+            numbers = _step(chunks, optimizer, scheduler)
+            snapshots.append(_snapshot(chunks, optimizer, scheduler, numbers))
+            if step == save_after:
+                checkpointing.save_checkpoint(global_vars.get_train_state().iteration, chunks, optimizer, scheduler, 0)
+        return snapshots
+
+    return [_merge(by_rank) for by_rank in zip(*ranks.run(world, on_rank), strict=True)]
+
+
+def edit_args(file, changes):
+    state = torch.load(file, weights_only=False)
+    vars(state["args"]).update(changes)
+    torch.save(state, file)
+
+
+def _parse(checkpoint, more, use_launcher):
+    script = 'source "$0" && printf "%s\\0" "${MEGATRON_FLAGS[@]}"'
+    flags = subprocess.check_output(["bash", "-c", script, checkpoint / "megatron_flags.sh"], text=True).split("\0")[
+        :-1
+    ]
+    shims.install()
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    torch.cuda.get_device_properties = lambda *a: mock.MagicMock(major=8, minor=0)
+    torch.cuda.get_rng_state = lambda *a: torch.zeros(16, dtype=torch.uint8)
+    sys.argv = [os.devnull, *flags, *f"{ON_A_CPU} {RUN} {more}".split()]
+    if use_launcher and (launcher := checkpoint / "megatron_launcher.py").exists():
+        sys.argv.insert(0, str(launcher))
+        runpy.run_path(str(launcher), run_name="__main__")
+    with contextlib.redirect_stdout(io.StringIO()):
+        args = arguments.validate_args(arguments.parse_args())
+        global_vars.set_global_variables(args, argument_utils.pretrain_cfg_container_from_args(args))
+    sizes = "tensor_model", "pipeline_model", "virtual_pipeline_model", "expert_model", "expert_tensor"
+    mpu.initialize_model_parallel(**{f"{size}_parallel_size": getattr(args, f"{size}_parallel_size") for size in sizes})
+    return args
+
+
+def _build(**where):
+    builder = GPTModelBuilder(global_vars.get_run_config().model)
+    return builder.build_model(ProcessGroupCollection.use_mpu_process_groups(), **where)
+
+
+def _start(checkpoint, more, use_launcher=True):
+    virtual = _parse(checkpoint, more, use_launcher).virtual_pipeline_model_parallel_size
+    return [_build(vp_stage=stage) for stage in (range(virtual) if virtual else [None])]
+
+
+def _randomise(chunks):
+    """Each shard gets values of its own, norms and biases too, equal only where Megatron replicates it."""
+    for chunk in chunks:
+        biases = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith("expert_bias")]
+        for name, param in [*chunk.named_parameters(), *biases]:
+            if found := re.match(r"decoder\.layers\.(\d+)\.(.*)", name):
+                name = f"{chunk.decoder.layers[int(found[1])].layer_number}.{found[2]}"
+            if name == "output_layer.weight" and chunk.share_embeddings_and_output_weights:
+                name = "embedding.word_embeddings.weight"
+            if ".experts." in name:
+                name += f"/{mpu.get_expert_model_parallel_rank()}/{mpu.get_expert_tensor_parallel_rank()}"
+            elif getattr(param, "tensor_model_parallel", False):
+                name += f"/{mpu.get_tensor_model_parallel_rank()}"
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            param.normal_(1.0 if "norm.weight" in name else 0.0, 0.2, generator=generator)
+
+
+class FusedAdamStandIn(torch.optim.AdamW):
+    """torch's arithmetic, counting steps for each group as the CUDA-only FusedAdam does.
+
+    Megatron's own fallback to torch's Adam cannot resume the distributed optimizer.
+    """
+
+    __setstate__ = torch.optim.Optimizer.__setstate__
+
+    def step(self):
+        for group in (group for group in self.param_groups if group["params"]):
+            for param in group["params"]:
+                if self.state.get(param):
+                    self.state[param]["step"] = torch.tensor(float(group.get("step", 0)))
+            group["step"] = group.get("step", 0) + 1
+        super().step()
+        for state in self.state.values():
+            state.pop("step", None)
+
+
+def _allow_training():
+    distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
+    torch.optim.AdamW = FusedAdamStandIn
+    type_of = torch.Tensor.type  # the optimizers sort parameters by the type names of CUDA tensors
+    torch.nn.Parameter.type = lambda self, *a, **k: (
+        type_of(self, *a, **k) if a or k else type_of(self).replace("torch.", "torch.cuda.")
+    )
+    torch.cuda.set_rng_state = lambda *a, **k: None
+    torch.cuda.memory_stats = lambda *a, **k: {}
+
+
+def _forward_step(samples, model):
+    ids = next(samples)
+    length = ids.shape[1] - 1
+
+    def reduce(losses):
+        total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
+        return total, count, {"lm loss": torch.stack([total.detach().clone(), count])}
+
+    mask = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    return model(ids[:, :-1], torch.arange(length)[None], mask, labels=ids[:, 1:].contiguous()), reduce
+
+
+def _step(chunks, optimizer, scheduler):
+    """A batch depends only on the number of samples consumed."""
+    state, run = global_vars.get_train_state(), global_vars.get_run_config()
+    size, generator = run.train.global_batch_size, torch.Generator().manual_seed(state.consumed_train_samples)
+    batch = torch.randint(run.tokenizer.vocab_size, (size, 1, 33), generator=generator)
+    mine = batch[mpu.get_data_parallel_rank() :: mpu.get_data_parallel_world_size()]
+    samples = [RerunDataIterator(iter(mine)) for _ in chunks]
+    lr = max(group["lr"] for group in optimizer.param_groups)
+    config, schedule = training.get_model_config(chunks[0]), get_forward_backward_func()
+    data = samples if len(chunks) > 1 else samples[0]
+    losses, *_ = training.train_step(
+        _forward_step, data, chunks, optimizer, scheduler, config, schedule, iteration=state.iteration
+    )
+    state.iteration += 1
+    state.consumed_train_samples += size
+    return {"loss": float(losses["lm loss"]), "lr": float(lr)} if losses else {}
+
+
+def _held_state(optimizer):
+    """Each parameter, the flat range of it that this rank updates, its master copy, and its Adam state."""
+    for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+        if part.is_stub_optimizer:
+            continue
+        groups, state = part.optimizer.param_groups, part.optimizer.state
+        if hasattr(part, "model_param_group_index_map"):
+            for param, (group, place) in part.model_param_group_index_map.items():
+                span, master = part._get_model_param_range_map(param)["param"], groups[group]["params"][place]
+                yield param, slice(span.start, span.end), master, state.get(master, {})
+        else:
+            pairs = zip(getattr(part, "fp32_from_float16_groups", []), getattr(part, "float16_groups", []), strict=True)
+            models = {master: param for masters, params in pairs for master, param in zip(masters, params, strict=True)}
+            for master in (master for group in groups for master in group["params"]):
+                yield models.get(master, master), slice(None), master, state.get(master, {})
+
+
+@torch.no_grad()
+def _snapshot(chunks, optimizer, scheduler, numbers):
+    """Taken from live memory. NaN marks what other ranks hold."""
+    places = {id(p.data): p for chunk in unwrap_model(chunks) for p in chunk.sharded_state_dict().values()}
+    pieces = []
+    for param, span, master, adam in _held_state(optimizer):
+        place = places[id(param)]
+        for kind, values in ({"weight": param.flatten()[span], "master": master} | adam).items():
+            full = torch.full((param.numel(),), math.nan)
+            full[span] = values.flatten().float().nan_to_num(math.inf, math.inf, -math.inf)
+            if isinstance(place, ShardedTensorFactory):
+                parts = nested_values(dataclasses.replace(place, data=full.view(param.shape)).build())
+            else:
+                parts = [dataclasses.replace(place, data=full.view(param.shape), dtype=full.dtype)]
+            for part in parts:
+                shape = (1,) * part.prepend_axis_num + tuple(part.local_shape)
+                where = tuple(slice(start, start + size) for start, size in zip(part.global_offset, shape, strict=True))
+                pieces.append((f"{kind}.{part.key}", part.global_shape, where, part.data.reshape(shape).clone()))
+    state = global_vars.get_train_state()
+    counters = {
+        "iteration": state.iteration,
+        "consumed_samples": state.consumed_train_samples,
+        "scheduler_steps": scheduler.num_steps,
+        "loss_scale": float(optimizer.get_loss_scale()),
+        "adam_step": max(float(group.get("step", 0)) for group in optimizer.param_groups),
+    }
+    dist.barrier()
+    return numbers | counters, pieces
+
+
+def _merge(snapshots):
+    merged = {}
+    for numbers, pieces in snapshots:
+        merged |= {name: torch.tensor(float(value), dtype=torch.float64) for name, value in numbers.items()}
+        for name, shape, where, values in pieces:
+            target = merged.setdefault(name, torch.full(shape, math.nan))[where]
+            target.copy_(torch.where(values.isnan(), target, values))
+    return {name: tensor.numpy() for name, tensor in merged.items()}

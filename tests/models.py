@@ -1,0 +1,188 @@
+"""Tiny real models. Norms and biases are random too, and no two sizes are equal, so that no mix-up can hide."""
+
+import functools
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+transformers.utils.logging.disable_progress_bar()
+torch.set_num_threads(1)
+
+DATA = Path(__file__).parent / "data"
+SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+DENSE = {
+    "vocab_size": 101,
+    "hidden_size": 40,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 6,
+    "intermediate_size": 56,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-2,  # large enough to show if it is lost
+    "rope_theta": 500.0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+DEEPSEEK = {key: value for key, value in DENSE.items() if key != "head_dim"} | {
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-6,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 14,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 28,
+    "num_nextn_predict_layers": 0,
+    "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
+OPT = {"vocab_size": 101, "hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 8, "ffn_dim": 56}
+OPT |= {"max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 8192}
+CONFIGS = {
+    "llama": ("llama", DENSE),
+    "llama3": (
+        "llama",
+        DENSE
+        | {"rope_scaling": LLAMA3, "rope_theta": 5e5, "max_position_embeddings": 16384, "tie_word_embeddings": True},
+    ),
+    "llama-biased": (
+        "llama",
+        DENSE | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "mistral": ("mistral", DENSE | {"sliding_window": 5}),
+    "qwen2": (
+        "qwen2",
+        DENSE | {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", DENSE),
+    "qwen3-yarn": ("qwen3", DENSE | {"rope_scaling": YARN}),
+    "opt": ("opt", OPT),
+    "galactica": ("opt", OPT | {"activation_function": "gelu", "enable_bias": False, "tie_word_embeddings": False}),
+    "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
+    "gpt2": (
+        "gpt2",
+        {
+            "vocab_size": 101,
+            "n_embd": 48,
+            "n_layer": 4,
+            "n_head": 8,
+            "n_inner": 56,
+            "n_positions": 64,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+        },
+    ),
+    "mixtral": ("mixtral", DENSE | {"num_local_experts": 4}),
+    "qwen2-moe": ("qwen2_moe", DENSE | EXPERTS | {"shared_expert_intermediate_size": 32, "mlp_only_layers": [1]}),
+    "qwen3-moe": ("qwen3_moe", DENSE | EXPERTS | {"num_experts": 12, "norm_topk_prob": True}),
+    "deepseek": ("deepseek_v3", DEEPSEEK),
+    "moonlight": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_scaling": None}),
+    "kimi": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {
+            "n_group": 1,
+            "topk_group": 1,
+            "rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+}
+_scratch = tempfile.TemporaryDirectory(prefix="models")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A Hugging Face folder, its config with every default filled in, and what transformers computes from it."""
+
+    path: Path
+    config: dict
+    ids: np.ndarray
+    logits: np.ndarray
+
+    def gap(self, logits):
+        """NaN counts as far."""
+        found = np.stack(logits if isinstance(logits, list) else [logits])[..., : self.logits.shape[-1]]
+        return float(np.nan_to_num(np.abs(found - self.logits), nan=np.inf).max())
+
+    def copy(self, folder, **config):
+        shutil.copytree(self.path, folder)
+        edit_config(folder, **config)
+        return folder
+
+
+def build(name, **changes):
+    kind, settings = CONFIGS[name]
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for key, tensor in model.state_dict().items():
+            is_norm = tensor.ndim == 1 and key.endswith("weight")
+            tensor.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
+    return model
+
+
+@functools.cache
+def tiny(name):
+    build(name).save_pretrained(path := Path(_scratch.name, name))
+    return reference(path)
+
+
+@functools.cache
+def real(name):
+    from huggingface_hub import snapshot_download
+
+    return reference(
+        Path(snapshot_download(name, allow_patterns=["model.safetensors", "*.json", "*.txt"], ignore_patterns="onnx/*"))
+    )
+
+
+def reference(path):
+    config = transformers.AutoConfig.from_pretrained(path)
+    ids = np.random.RandomState(0).randint(config.vocab_size, size=(2, 24))
+    ids[0, :2] = 0, config.vocab_size - 1
+    return Reference(path, config.to_dict(), ids, logits_of(path, ids))
+
+
+def logits_of(path, ids):
+    """transformers must find no key missing, unused or of another shape."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(path, **options)
+    assert not any(loading.values()), loading
+    ids = torch.from_numpy(ids)
+    with torch.no_grad():
+        return model.eval()(ids, attention_mask=torch.ones_like(ids)).logits.numpy()
+
+
+def weights(folder):
+    return {name: t for file in sorted(Path(folder).glob("model*.safetensors")) for name, t in load_file(file).items()}
+
+
+def edit_weights(folder, change):
+    """`change` gets the state dict, and edits it or returns another."""
+    tensors = {name: tensor.clone() for name, tensor in weights(folder).items()}
+    changed = change(tensors)
+    save_file(changed if isinstance(changed, dict) else tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    """An Ellipsis removes its key."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
