@@ -186,3 +186,18 @@ def edit_config(folder, **changes):
     """An Ellipsis removes its key."""
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def contents(folder, manifest=False):
+    """Every file's bytes."""
+    files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
+    return {str(p.relative_to(folder)): p.read_bytes() for p in files if manifest or p.name != "streamconv.json"}
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def stored_logits(path, key="logits"):
+    stored = load_file(path)
+    return Reference(path, {}, stored["input_ids"].numpy(), stored[key].float().numpy())

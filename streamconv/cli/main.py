@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import msgspec
@@ -50,6 +50,7 @@ def execute(argv: Sequence[str]) -> int:
         from streamconv.cli import reports
 
         with ExitStack() as stack:
+            stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints the cluster's news there
             if verb in WITH_PROGRESS:
                 options["progress"] = stack.enter_context(terminal.progress())
             result = getattr(api, verb)(**options)

@@ -41,7 +41,8 @@ def index(file: File, section: str) -> tuple[dict[str, Tensor], list[str]]:
             raise RefusedError(f"{file.url} has a newer file version than {NEWEST_VERSION}. Upgrade streamconv.")
         require_at_most(len(root), MOST_TENSORS, "datasets")
         targets = {name: name for name in root}
-        for name in (name.removesuffix(METADATA) for name in root.attrs if name.endswith(METADATA)):
+        leaves = [name.removesuffix(METADATA) for name in root.attrs if name.endswith(METADATA)]
+        for name in leaves:
             if (leaf := json.loads(root.attrs[name + METADATA]).get(name + METADATA, {})).get("__LINKED__"):
                 targets[name] = leaf["key"]  # version 0.5 gives a tied tensor no dataset
         prefix = f"{section}."
@@ -50,7 +51,7 @@ def index(file: File, section: str) -> tuple[dict[str, Tensor], list[str]]:
             for name, target in targets.items()
             if name.startswith(prefix)
         }
-    return tensors, sorted({name.partition(".")[0] for name in targets} - {section})
+    return tensors, sorted({name.partition(".")[0] for name in (*targets, *leaves)} - {section})
 
 
 def _view(file: File, root: Any, name: str, origin: str, may_follow: bool = True) -> View:
@@ -82,7 +83,7 @@ def _tiled(file: File, dataset: Any, size: int) -> Tiled:
     filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
     if filters not in ([], [LZ4]):
         raise RefusedError(f"{dataset.name} in {file.url} is compressed with something other than LZ4. Use h5repack.")
-    axes = [range(*axis) for axis in zip(dataset.shape, dataset.chunks, strict=True)]
+    axes = [range(0, length, step) for length, step in zip(dataset.shape, dataset.chunks, strict=True)]
     require_at_most(prod(dataset.chunks) * size, LARGEST_TILE, "bytes in one chunk")
     require_at_most(prod(map(len, axes)), MOST_TILES, "chunks in one tensor")
     found: dict[Any, tuple[int, int, bool]] = {}

@@ -1,6 +1,5 @@
 """Where the bytes of a view come from: a file, or one of these."""
 
-
 from msgspec import Struct
 
 from streamconv.storage import Buffer, File

@@ -28,7 +28,9 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
 
         row_bytes, height = prod(self.shape[1:]), self.tile[0]
         first, last = start // row_bytes, -(-stop // row_bytes)
-        columns = list(product(*(range(*axis) for axis in zip(self.shape[1:], self.tile[1:], strict=True))))
+        columns = list(
+            product(*(range(0, length, step) for length, step in zip(self.shape[1:], self.tile[1:], strict=True)))
+        )
         table = np.frombuffer(self.table, np.int64).reshape(-1, len(columns), 3)
         out = np.empty((last - first, *self.shape[1:]), np.uint8)
         for band in range(first // height, -(-last // height)):

@@ -29,7 +29,11 @@ class Consumer:
             stdout=subprocess.PIPE,
             stderr=self.log,
         )
-        atexit.register(self.process.kill)
+        atexit.register(self.close)
+
+    def close(self):
+        """It ends, with whatever it started, when its input does."""
+        self.process.communicate(timeout=60)
 
     def __getattr__(self, name):
         def call(*args, **options):
@@ -55,3 +59,17 @@ def megatron_core(version):
 
 def megatron_trainer():
     return consumer("megatron_cpu.trainer", "megatron-0.21.0")
+
+
+def cerebras(release):
+    return consumer(
+        "cerebras_load", f"cerebras-{release}", "cerebras-needs", PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION="python"
+    )
+
+
+def flash_attn():
+    return consumer("flash_gpt", "flash-attn", "transformers-4")
+
+
+def old_transformers():
+    return consumer("old_transformers", "transformers-4")

@@ -49,7 +49,7 @@ def required(config: dict[str, Any] | None, job: Job) -> Family:
 
 def of_architecture(arch: Architecture, job: Job) -> Family:
     """A variant that fits only by leaving out what sets it apart (Mistral without a window) gives way to its parent."""
-    families = known(job)
+    families = {name: f for name, f in known(job).items() if ("experts" in f.settings) == bool(arch.expert_layers)}
     lost = {name: family.dialect.cannot_express(arch) for name, family in families.items()}
     fitting = [name for name, fields in lost.items() if not fields]
     if job.hf_class:

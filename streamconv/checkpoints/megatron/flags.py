@@ -74,7 +74,7 @@ def files(model: Model, args: Args, own: Args, is_legacy: bool) -> tuple[list[Ou
     written = [OutputFile.of(FLAGS, text.encode(errors="backslashreplace"))]
     advice = f"Launch Megatron with the flags in {{DST}}/{FLAGS}"
     if lacking:
-        written.append(OutputFile.of(LAUNCHER, Path(__file__).with_name("launcher.py.txt").read_bytes()))
+        written.append(OutputFile.of(LAUNCHER, Path(__file__).with_name("launcher.py").read_bytes()))
         advice += f", through {LAUNCHER} beside it: Megatron has no flag for {what}"
     return written, advice + "."
 

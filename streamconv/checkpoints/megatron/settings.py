@@ -31,7 +31,6 @@ EXTRAS = {
     "qk_l2_norm": False,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
-    "attention_latent_norm_epsilon": None,
     "activation_func_clamp_value": None,
     "activation_func_tanh_clamp_scale": None,
     "glu_linear_offset": 0,
@@ -156,7 +155,8 @@ def _write_expert_layers(sparse: tuple[int, ...], arch: Architecture) -> Args:
 
 
 def _read_extras(args: Config, fields: Any) -> dict[str, Any]:
-    extras = {key: args[key] for key, usual in EXTRAS.items() if args.get(key) not in (None, usual)}
+    usual = EXTRAS | {"attention_latent_norm_epsilon": fields.norm_eps}
+    extras = {key: args[key] for key in usual if args.get(key) not in (None, usual[key])}
     is_sinkhorn = fields.experts and args.get("moe_router_load_balancing_type") == "sinkhorn"
     return extras | ({"moe_router_load_balancing_type": "sinkhorn"} if is_sinkhorn else {})
 

@@ -171,7 +171,8 @@ def _load(checkpoint, chunks, pp, ep):
     folder = checkpoint / ("release" if mark == "release" else f"iter_{int(mark):07d}")
     by_key = {"model": chunks[0]} if len(chunks) == 1 else {f"model{v}": chunk for v, chunk in enumerate(chunks)}
     if (folder / "metadata.json").exists():
-        request = {key: chunk.sharded_state_dict() for key, chunk in by_key.items()}
+        group = mpu.get_data_parallel_group(with_context_parallel=True)
+        request = {key: chunk.sharded_state_dict(metadata={"dp_cp_group": group}) for key, chunk in by_key.items()}
         state, unread, absent = dist_checkpointing.load(request, str(folder), strict="return_all")
         stored = dist_checkpointing.load_tensors_metadata(str(folder))
         asked = stored.keys() - set(unread)

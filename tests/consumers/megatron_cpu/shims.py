@@ -46,7 +46,7 @@ class LatentAttentionCore(torch.nn.Module):
 def install():
     from megatron.core import tensor_parallel
     from megatron.core.models.common.embeddings import rotary_pos_embedding, yarn_rotary_pos_embedding
-    from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.moe import moe_utils
 
@@ -57,6 +57,8 @@ def install():
     for name in "QuantizedTensor", "TELinear", "TEColumnParallelLinear", "TELayerNormColumnParallelLinear":
         if not isinstance(getattr(multi_latent_attention, name, None), type):  # and yet is used in isinstance
             setattr(multi_latent_attention, name, type(name, (), {}))
+
+    multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
 
     def on_cpu(factory):
         def call(*args, **kwargs):

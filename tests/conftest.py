@@ -1,0 +1,48 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from streamconv.cli.main import execute
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line, in this process. Anything that would reach a user as a traceback fails the test."""
+
+    def run(*argv):
+        capsys.readouterr()
+        status = execute([str(word) for word in argv])
+        return Ran(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def out(tmp_path):
+    """A DST, alone in its parent."""
+    (tmp_path / "outputs").mkdir()
+    return tmp_path / "outputs/out"
+
+
+@pytest.fixture
+def refused(cli, out):
+    """Runs a conversion that must be refused with nothing left behind, and gives the message."""
+
+    def run(source, *options, status=2):
+        ran = cli("convert", source, out, *options)
+        assert (ran.status, list(out.parent.iterdir())) == (status, []), ran
+        return ran.err
+
+    return run

@@ -1,0 +1,163 @@
+"""A real MinIO, on loopback."""
+
+import itertools
+import os
+import signal
+import subprocess
+import time
+import urllib.request
+
+import boto3
+import pytest
+
+import streamconv
+from tests.consumers import environments
+from tests.execution import rig
+from tests.models import DATA, contents
+
+pytestmark = pytest.mark.xdist_group("s3")
+KEY, SECRET = "test-access-key", "test-secret-key"
+buckets = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    address, folder = f"127.0.0.1:{rig.free_port()}", tmp_path_factory.mktemp("minio")
+    settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
+    settings |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
+    argv = [environments.minio(), "server", "--quiet", "--address", address, folder / "data"]
+    server = subprocess.Popen(argv, env=os.environ | settings)
+    try:
+        for _ in range(300):
+            try:
+                urllib.request.urlopen(f"http://{address}/minio/health/cluster", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(0.1)
+        yield {
+            "AWS_ENDPOINT_URL": f"http://{address}",
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+    finally:
+        server.kill()
+        server.wait()
+
+
+class Bucket:
+    def __init__(self, env):
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
+        self.client, self.name = (
+            boto3.client("s3", endpoint_url=env["AWS_ENDPOINT_URL"], **keys),
+            f"bucket{next(buckets)}",
+        )
+        self.client.create_bucket(Bucket=self.name)
+        self.url = f"s3://{self.name}"
+
+    def upload(self, folder, prefix):
+        for path, data in contents(folder).items():
+            self.client.put_object(Bucket=self.name, Key=f"{prefix}/{path}", Body=data)
+        return f"{self.url}/{prefix}"
+
+    def contents(self, prefix):
+        keys = [
+            entry["Key"]
+            for entry in self.client.list_objects_v2(Bucket=self.name, Prefix=f"{prefix}/").get("Contents", ())
+        ]
+        return {
+            key[len(prefix) + 1 :]: self.client.get_object(Bucket=self.name, Key=key)["Body"].read() for key in keys
+        }
+
+    def uploads(self):
+        return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+
+
+@pytest.fixture
+def bucket(env, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    return Bucket(env)
+
+
+@pytest.mark.parametrize(
+    "options", [rig.LAYOUT, {"to": "megatron-dist"}, {"to": "hf"}], ids=lambda options: options["to"]
+)
+def test_s3_to_s3_killed_and_resumed_gives_the_local_bytes(options, bucket, env, out):
+    source = rig.source(0, 1280)
+    job = {
+        "source": bucket.upload(source, "in"),
+        "destination": f"{bucket.url}/out",
+        "workers": 2,
+        "verify": True,
+        **options,
+    }
+    assert rig.convert(job, {"kill_past": 0.6}, env)[0] == -signal.SIGKILL
+    assert all(path.startswith(".streamconv/") for path in bucket.contents("out")) and bucket.uploads()
+    status, result, err = rig.convert(job, env=env)
+    assert status == 0 and result["bytes_resumed"] > 0.3 * result["summary"]["size"], err
+    stored = bucket.contents("out")
+    assert SECRET.encode() not in (manifest := stored.pop("streamconv.json")) and KEY.encode() not in manifest
+    streamconv.convert(source, out, **options)
+    assert stored == contents(out) and not bucket.uploads()
+    assert rig.convert(job, env=env)[1]["status"] == "up-to-date"
+    assert rig.command("diff", job["destination"], source, env=env).returncode == 0
+
+
+def test_a_kill_while_publishing_leaves_nothing_that_loads(bucket, env, tmp_path):
+    job = {"destination": f"{bucket.url}/out", "overwrite": True, "to": "hf", "max_shard_size": "6MB"}
+    for seed in 0, 1:
+        streamconv.convert(rig.source(seed), tmp_path / str(seed), to="hf", max_shard_size="6MB")
+    for step in range(0, 18, 3):
+        job["source"] = rig.source(step % 2)
+        rig.convert(job, {"kill_at": step, "publishing": True}, env)
+        found = {path: data for path, data in bucket.contents("out").items() if "streamconv" not in path}
+        assert "config.json" not in found or found in (contents(tmp_path / "0"), contents(tmp_path / "1"))
+        assert rig.convert(job, env=env)[0] == 0
+        assert bucket.contents("out") == contents(tmp_path / str(step % 2), manifest=True) and not bucket.uploads()
+
+
+def test_uploads_of_an_abandoned_job_are_aborted(bucket, env):
+    job = {"source": rig.source(0), "destination": f"{bucket.url}/out"}
+    rig.convert(job | rig.LAYOUT, {"kill_past": 0.3}, env)
+    assert bucket.uploads()
+    assert rig.convert(job | {"to": "hf"}, env=env)[0] == 0 and not bucket.uploads()
+
+
+def test_versions_have_a_pointer_object(bucket, env):
+    for seed in 0, 1, 0:
+        job = {"source": rig.source(seed), "destination": f"{bucket.url}/out", "to": "hf", "keep_versions": 1}
+        assert rig.convert(job, env=env)[0] == 0
+    stored = bucket.contents("out")
+    assert stored["latest"] == b"v000003\n" and {path.split("/")[0] for path in stored if "/" in path} == {"v000003"}
+    assert rig.command("verify", f"{bucket.url}/out", env=env).returncode == 0
+    assert rig.command("diff", f"{bucket.url}/out/latest", rig.source(0), env=env).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "sample",
+    ["megatron/mlm0.21.0_mixtral_pp2_ep2/torch_dist", "megatron/legacy_galactica_tp2_pp2/hf", "mpt/alibi4_bf16/cs22"],
+)
+def test_every_container_is_read_by_ranges(sample, bucket, env):
+    assert rig.command("diff", bucket.upload(DATA / sample, "in"), DATA / sample, env=env).returncode == 0
+
+
+def test_a_source_that_is_replaced_during_the_run_fails_it(bucket, env, out):
+    process = rig.start(
+        {"source": bucket.upload(rig.source(0), "in"), "destination": out, "to": "hf"}, {"pause_past": 0.1}, env
+    )
+    process.stdout.readline()
+    bucket.upload(rig.source(1), "in")
+    assert "changed or vanished" in process.communicate("\n", timeout=100)[1] and not out.exists()
+
+
+def test_wrong_credentials_are_refused_and_not_repeated(bucket, env):
+    done = rig.command(
+        "convert", rig.source(0), f"{bucket.url}/out", "--to", "hf", env=env | {"AWS_ACCESS_KEY_ID": "mistyped-key"}
+    )
+    assert done.returncode == 2 and "InvalidAccessKeyId" in done.stderr and "mistyped" not in done.stderr
+
+
+def test_an_object_store_mounted_through_fuse_is_refused_as_a_target(refused, monkeypatch):
+    monkeypatch.setattr("streamconv.storage.local.file_system", lambda path: "fuse.mountpoint-s3")
+    assert "Give DST as s3://bucket/prefix" in refused(rig.source(0), "--to", "hf")
