@@ -133,8 +133,11 @@ def _fills(siblings: list[OutputFile], task_size: int, parts: Parts) -> Iterator
     largest = max(file.size for file in siblings)
     step = max(task_size // len(siblings), parts.smallest, largest // (parts.most - 1))
     step += -step % ALIGNMENT
-    for windows in zip_longest(*(_windows(file, step, parts.smallest) for file in siblings)):
-        yield Fill(tuple(window for window in windows if window))
+    by_file = [list(_windows(file, step, parts.smallest)) for file in siblings]
+    late = [windows.pop() for windows in by_file if windows[-1].is_late]  # which no other window may wait with
+    for windows in *zip_longest(*by_file), late:
+        if windows:
+            yield Fill(tuple(filter(None, windows)))
 
 
 def _windows(file: OutputFile, step: int, smallest: int) -> Iterator[Window]:

@@ -1,13 +1,13 @@
-"""Finding a checkpoint by the names of its files. Nothing but a tracker is read."""
+"""Finding a checkpoint by the names of its files. Only a tracker or a shard index is read."""
 
+import json
 import re
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv import manifest
-from streamconv.containers.damage import parsing
+from streamconv.containers.damage import LARGEST_HEADER, parsing
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.storage import File, Folder
@@ -21,8 +21,6 @@ COMPANIONS = (
     *("chat_template.*", "*.jinja", "*.codes", "LICENSE*", "NOTICE*"),
 )
 TEMPLATES = "additional_chat_templates"
-# A new line in a log must not count as a new source.
-NEVER_WEIGHTS = (".*", "*.log", "*.md", "*.out", "*.prom", "*.txt", "*.yaml", "events.out.*", manifest.NAME)
 CEREBRAS = "cerebras-2.2"  # one reader serves every release, and tells them apart
 HF_WEIGHTS = (".safetensors", ".bin", ".index.json")
 
@@ -129,8 +127,16 @@ def _flat(folder: Folder, named: str, job: Job) -> Checkpoint:
         raise RefusedError("--iteration means nothing for a source that is not a Megatron run. Leave it out.")
     kind = kind or "hf"
     files = {name: file for name, file in folder.files.items() if name.endswith(kinds[kind]) or name == named}
-    if kind == "hf" and any(name.endswith(".index.json") for name in files):  # which may give its shards any names
-        files = {name: file for name, file in folder.files.items() if not matches(name, NEVER_WEIGHTS)}
+    for index in [file for name, file in files.items() if name.endswith(".index.json") and file.size <= LARGEST_HEADER]:
+        others = {
+            json.dumps(name, ensure_ascii=plain)[1:]: name
+            for name in folder.files.keys() - files.keys()
+            for plain in (True, False)
+        }
+        text = index.read().decode(errors="replace") if others else ""  # it may give its shards any names
+        files |= {
+            name: folder.files[name] for name in sorted({name for quoted, name in others.items() if quoted in text})
+        }
     if job.source_config:
         holder, name = Folder.at(job.source_config)
         if not name:

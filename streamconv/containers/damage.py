@@ -8,11 +8,11 @@ from streamconv.storage import File
 from streamconv.tensors import Shape
 
 # A model of a trillion parameters has 140,000 tensors.
-MOST_TENSORS = 2_000_000
+MOST_TENSORS = 1_000_000
 MOST_AXES = 16
 DEEPEST_NESTING = 64
 LARGEST_HEADER = 100_000_000  # the limit of safetensors itself, used for every kind of JSON
-LARGEST_PICKLE = 512 << 20
+LARGEST_PICKLE = 256 << 20
 
 
 class LimitError(ValueError):

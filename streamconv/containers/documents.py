@@ -4,13 +4,14 @@ import json
 from collections import Counter
 from typing import Any
 
-from streamconv.containers.damage import LARGEST_HEADER, parsing, require_at_most
+from streamconv.containers.damage import LARGEST_HEADER, MOST_TENSORS, parsing, require_at_most
 from streamconv.storage import File
 
 LARGEST_YAML = 4 << 20
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
+    require_at_most(data.count(b","), 8 * MOST_TENSORS, "values")
     return _mapping(json.loads(data, object_pairs_hook=_without_duplicates))
 
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from streamconv.containers.damage import DEEPEST_NESTING, LARGEST_PICKLE, MOST_AXES, require_at_most
+from streamconv.containers.damage import DEEPEST_NESTING, LARGEST_PICKLE, MOST_AXES, MOST_TENSORS, require_at_most
 
 
 class Global(NamedTuple):
@@ -111,6 +111,7 @@ def loads(data: bytes, at: int = 0) -> tuple[Any, int]:
                 stack.append(decode(data[start:at]) if at <= len(data) else None)
             elif code in _EMPTY:
                 stack.append(_EMPTY[code]())
+                require_at_most(len(stack), 4 * MOST_TENSORS, "objects")
             elif code == op.MARK:
                 marks.append(len(stack))
                 require_at_most(len(marks), 2 * DEEPEST_NESTING, "levels of nesting")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from streamconv.containers.damage import LARGEST_HEADER, counts, parsing, require_at_most
+from streamconv.containers.damage import LARGEST_HEADER, MOST_TENSORS, counts, parsing, require_at_most
 from streamconv.containers.documents import parse_json
 from streamconv.containers.extents import Extent, Extents
 from streamconv.errors import RefusedError
@@ -18,7 +18,9 @@ def index(file: File) -> dict[str, Tensor]:
         require_at_most(length, LARGEST_HEADER, "bytes of header")
         if 8 + length > file.size:
             raise ValueError("it is cut short within its header")
-        header = parse_json(file.read(8, 8 + length))
+        text = file.read(8, 8 + length)
+        require_at_most(text.count(b"data_offsets"), MOST_TENSORS, "tensors")
+        header = parse_json(text)
         header.pop("__metadata__", None)
         tensors: dict[str, Tensor] = {}
         position = 8 + length

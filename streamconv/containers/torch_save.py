@@ -9,7 +9,6 @@ from streamconv.containers import pickles, zips
 from streamconv.containers.damage import (
     DEEPEST_NESTING,
     LARGEST_PICKLE,
-    MOST_TENSORS,
     counts,
     parsing,
     require_at_most,
@@ -33,10 +32,10 @@ def load(file: File, prefix: str = "", start: int = 0, stop: int | None = None) 
     """
     with parsing(file, "PyTorch file"):
         if file.read(start, start + 2) == b"PK":
-            tree, storages = _read_zip(file, start, file.size if stop is None else stop)
+            tree, size, storages = _read_zip(file, start, file.size if stop is None else stop)
         else:
-            tree, storages = _read_flat(file, start)
-        return _Resolver(file, storages, prefix).resolve(tree, ())
+            tree, size, storages = _read_flat(file, start)
+        return _Resolver(file, size, storages, prefix).resolve(tree, ())
 
 
 def tensors_in(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Tensor]]:
@@ -84,7 +83,8 @@ def _around_storage_key(shape: Shape, dtype: DType) -> list[bytes]:
     return pickles.spell(tensor).data.split(gap.data)
 
 
-def _read_zip(file: File, start: int, stop: int) -> tuple[Any, Storages]:
+def _read_zip(file: File, start: int, stop: int) -> tuple[Any, int, Storages]:
+    """The pickled object, the size of its pickle, and where the storages lie."""
     members = {name.partition("/")[2]: span for name, span in zips.members(file, start, stop).items()}
     if "data.pkl" not in members:
         raise ValueError("it is a zip that torch.save did not write")
@@ -93,10 +93,10 @@ def _read_zip(file: File, start: int, stop: int) -> tuple[Any, Storages]:
     first, last = members["data.pkl"]
     require_at_most(last - first, LARGEST_PICKLE, "bytes of pickle")
     tree, _ = pickles.loads(file.read(first, last))
-    return tree, {name.removeprefix("data/"): span for name, span in members.items()}
+    return tree, last - first, {name.removeprefix("data/"): span for name, span in members.items()}
 
 
-def _read_flat(file: File, start: int) -> tuple[Any, Storages]:
+def _read_flat(file: File, start: int) -> tuple[Any, int, Storages]:
     """Five pickles, of which the last lists the storages; then each storage after its count of elements."""
     if pickles.loads(file.read(start, start + 64))[0] != FLAT_MAGIC:
         raise ValueError("torch.save did not write it")
@@ -115,7 +115,7 @@ def _read_flat(file: File, start: int) -> tuple[Any, Storages]:
     *_, system, tree, keys = parts
     if not system["little_endian"]:
         raise ValueError("it was saved on a big-endian machine")
-    sizer = _Resolver(file, None, "")
+    sizer = _Resolver(file, at, None, "")
     sizer.resolve(tree, ())
     storages, position = {}, start + at
     for key in keys:
@@ -123,16 +123,16 @@ def _read_flat(file: File, start: int) -> tuple[Any, Storages]:
         position = storages[key][1]
     if position > file.size:
         raise ValueError(f"it has {file.size:,} bytes, and its header describes {position:,}")
-    return tree, storages
+    return tree, at, storages
 
 
 class _Resolver:
     """Copies a pickle's graph into a tree. With no storages yet, it only learns their sizes."""
 
-    def __init__(self, file: File, storages: Storages | None, prefix: str) -> None:
+    def __init__(self, file: File, size: int, storages: Storages | None, prefix: str) -> None:
         self.file, self.storages, self.prefix = file, storages, prefix
         self.sizes: dict[str, int] = {}
-        self.visits = 0
+        self.visits, self.most_visits = 0, 16 * size + 1000  # shared parts can make a small pickle a huge tree
         self.records: set[int] = set()
 
     def resolve(self, item: Any, path: tuple[Any, ...]) -> Any:
@@ -140,7 +140,7 @@ class _Resolver:
         if kind not in (dict, list, tuple, Record):
             return item
         self.visits += 1 + (0 if kind is Record else len(item))
-        require_at_most(self.visits, 2 * MOST_TENSORS, "objects")
+        require_at_most(self.visits, self.most_visits, "objects")
         require_at_most(len(path), DEEPEST_NESTING, "levels of nesting")
         if kind is dict:
             return {key: self.resolve(value, (*path, key)) for key, value in item.items()}

@@ -12,6 +12,7 @@ from streamconv.tensors import DType, Tensor, literal, zeros
 WEIGHTS, PARAMS, SECTION = "model.mdl", "params.yaml", "model"
 FIRST_RELEASE = "cerebras-2.0"
 GROUPS = "extra_attention_params.num_kv_groups"
+CARRIED = ("initializer_range",)  # spelt alike on both sides, and no part of the architecture
 STATED = {"embedding_layer_norm": False, "use_bias_in_output": False, "use_ff_layer1_dropout": False}
 
 

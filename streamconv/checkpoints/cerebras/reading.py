@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.cerebras.mapping import CEREBRAS, FIRST_RELEASE, SECTION, implied, slots
+from streamconv.checkpoints.cerebras.mapping import CARRIED, CEREBRAS, FIRST_RELEASE, SECTION, implied, slots
 from streamconv.checkpoints.hf import shards
 from streamconv.checkpoints.locating import CONFIG, Checkpoint
 from streamconv.containers.documents import read_yaml
@@ -33,6 +33,8 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     document = read_yaml(file)
     if not isinstance(params := document.get(SECTION), dict):
         raise RefusedError(f"{file.url} has no `{SECTION}:` section. Give the params file of releases 2.0 to 2.2.")
+    if not isinstance(document.get("runconfig") or {}, dict):
+        raise RefusedError(f"`runconfig:` in {file.url} holds no keys and values. Mend it, or take it out.")
     arch, release = CEREBRAS.read(params, file.name), checkpoint.format
     if job.config_only:
         tensors = stand_ins(arch)
@@ -93,4 +95,4 @@ def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, 
         require_expressible(arch, MPT.dialect, "MPT", CEREBRAS)
     elif MPT.dialect.cannot_express(arch):
         return None
-    return MPT.config(arch) | {key: float(params[key]) for key in ("initializer_range",) if key in params}
+    return MPT.config(arch) | {key: params[key] for key in CARRIED if isinstance(params.get(key), float)}

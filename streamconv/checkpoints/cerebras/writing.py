@@ -7,6 +7,7 @@ import yaml
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.catalogue import Written
 from streamconv.checkpoints.cerebras.mapping import (
+    CARRIED,
     CEREBRAS,
     FIRST_RELEASE,
     PARAMS,
@@ -31,7 +32,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     if isinstance(model.native, Params):
         document = _for_release(model.native.document, job.to, ledger)
     else:
-        carried = {key: value for key, value in (model.config or {}).items() if key == "initializer_range"}
+        carried = {key: value for key, value in (model.config or {}).items() if key in CARRIED}
         params = CEREBRAS.write(model.arch) | STATED | carried | {"mixed_precision": True}
         document = _for_release({SECTION: params}, job.to, ledger)
     files = [OutputFile.of(PARAMS, yaml.safe_dump(document, encoding="utf-8"))]

@@ -33,7 +33,7 @@ SWITCHED_OFF = {
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
-BY_LAUNCHER = {ACTIVATION: "the {} activation", PLAIN_QUERIES: "latent attention without a query norm"}
+BY_LAUNCHER = {ACTIVATION: "the activation {!r}", PLAIN_QUERIES: "latent attention without a query norm"}
 BY_LAUNCHER |= {key: f"YaRN's {key}" for key in LATENT_BETAS}
 TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
 HEADER = """\

@@ -1,0 +1,139 @@
+"""The task cutter, and the constant memory of what it cuts."""
+
+import io
+import shutil
+import subprocess
+import sys
+import zipfile
+import zlib
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load
+from torch.distributed import checkpoint
+
+from benchmarks import synthetic
+from streamconv.containers import dcp, safetensors, torch_save
+from streamconv.containers.extents import ALIGNMENT
+from streamconv.execution.driver import drive, file_records
+from streamconv.execution.engines import ThreadEngine
+from streamconv.job import Job
+from streamconv.plans import OutputFile, Parts, Plan, cut
+from streamconv.storage.volumes import LocalVolume
+from tests.eager import lazy, raw, same_bits
+
+
+def write(plan, folder, task_size, smallest=ALIGNMENT):
+    tasks, done = cut(plan, Parts(smallest), task_size), {}
+    drafts = {file.path: LocalVolume().draft("", file.size, str(folder / file.path)) for file in plan.files}
+    list(drive(ThreadEngine(Job(source="", workers=3)), tasks, done, drafts))
+    for file in plan.files:
+        windows = [window for task in tasks for window in task.windows if window.path == file.path]
+        assert [w.start for w in windows] == [0, *(w.stop for w in windows[:-1])] and windows[-1].stop == file.size
+        assert all(w.start % ALIGNMENT == 0 for w in windows) and all(
+            w.stop - w.start >= smallest for w in windows[:-1]
+        )
+    for record in file_records(plan, tasks, done):
+        assert record.crc32 == zlib.crc32((folder / record.path).read_bytes())
+
+
+@st.composite
+def state_dicts(draw):
+    generator, state = torch.Generator().manual_seed(draw(st.integers(0, 99))), {}
+    for n in range(draw(st.integers(1, 5))):
+        shape = draw(st.sampled_from([(), (0, 3), (7,), (128, 128), (301, 203), (3, 40_001), (2, 90, 333)]))
+        state[f"t{n}"] = (torch.randn(shape, generator=generator) * 50).to(
+            draw(st.sampled_from([torch.int8, torch.bfloat16, torch.float64]))
+        )
+    return state
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(state_dicts(), min_size=1, max_size=3), st.integers(1, 1 << 20), st.sampled_from([1, 3]))
+def test_any_cut_gives_files_that_torch_zipfile_and_safetensors_load(tmp_path_factory, states, task_size, smallest):
+    folder, files = tmp_path_factory.mktemp("cut"), []
+    for n, state in enumerate(states):
+        flipped = {
+            name: lazy(t.mT.contiguous()).permute((1, 0)) if t.ndim == 2 else lazy(t) for name, t in state.items()
+        }
+        files += (
+            OutputFile(f"{n}.pt", torch_save.lay_out(flipped), "siblings"),
+            OutputFile(f"{n}.st", safetensors.lay_out(flipped)),
+        )
+    write(Plan(tuple(files)), folder, task_size, smallest * ALIGNMENT)
+    for n, state in enumerate(states):
+        assert zipfile.ZipFile(folder / f"{n}.pt").testzip() is None
+        assert same_bits(torch.load(folder / f"{n}.pt", weights_only=True), state)
+        assert same_bits(load((folder / f"{n}.st").read_bytes()), state)
+
+
+@pytest.mark.parametrize("task_size", [1, 1 << 19])
+def test_chunks_of_a_distributed_checkpoint_lie_within_tasks_and_torch_loads_them(task_size, tmp_path, monkeypatch):
+    monkeypatch.setattr(dcp, "LARGEST_CHUNK", 50_000)
+    monkeypatch.setattr(dcp, "SHORTEST_RUN", 100_000)
+    whole = torch.randn(3, 1001, 257)
+    layouts, metadata = dcp.lay_out([c for n in range(3) for c in dcp.chunks_of("w", (3,), (n,), lazy(whole[n]))], {})
+    files = [OutputFile(path, extents, cuts=cuts) for path, (extents, cuts) in layouts.items()]
+    plan = Plan((*files, OutputFile.of(".metadata", metadata)))
+    assert not any(window.is_late for task in cut(plan, Parts(), task_size) for window in task.windows)
+    write(plan, tmp_path, task_size)
+    checkpoint.load(state := {"w": torch.zeros_like(whole)}, checkpoint_id=tmp_path, no_dist=True)
+    assert torch.equal(state["w"], whole)
+    for info in checkpoint.FileSystemReader(tmp_path).read_metadata().storage_data.values():
+        assert (
+            zipfile.ZipFile(
+                io.BytesIO((tmp_path / info.relative_path).read_bytes()[info.offset :][: info.length])
+            ).testzip()
+            is None
+        )
+
+
+PEAK = """
+import sys, streamconv
+streamconv.convert(*sys.argv[1:3], to="megatron", workers=2, memory=sys.argv[3] or None)
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line), {"torch", "ray"} & {*sys.modules})
+"""
+
+
+def convert_alone(source, out, memory=""):
+    peak, heavy = subprocess.check_output([sys.executable, "-c", PEAK, source, out, memory], text=True).split(" ", 1)
+    assert heavy.strip() == "set()"
+    return int(peak) >> 10
+
+
+def test_one_tensor_past_4_gib_takes_under_256_mib_and_gives_a_sound_zip64(tmp_path, out):
+    config = {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "vocab_size": 1_050_000,
+        "num_hidden_layers": 1,
+        "intermediate_size": 64,
+    }
+    config |= {"tie_word_embeddings": True}
+    synthetic.write(
+        source := tmp_path / "sparse",
+        config,
+        synthetic.tensors_of(config),
+        10**10,
+        filled=lambda name: "embed" not in name,
+    )
+    try:
+        assert convert_alone(source, out) <= 256
+        path = out / "release/mp_rank_00/model_optim_rng.pt"
+        assert path.stat().st_size > 1 << 32 and zipfile.ZipFile(path).testzip() is None
+        norm = torch.load(path, mmap=True, weights_only=False)["model"]["decoder.final_layernorm.weight"]
+        assert raw(norm) == raw(safe_open(source / "model.safetensors", "pt").get_tensor("model.norm.weight"))
+    finally:
+        shutil.rmtree(out, ignore_errors=True)
+
+
+def test_a_transposed_tensor_larger_than_the_memory_option_stays_within_it(tmp_path, out):
+    config = {"model_type": "gpt2", "n_embd": 2048, "n_inner": 32768, "n_layer": 1, "n_head": 8, "vocab_size": 128}
+    synthetic.write(source := tmp_path / "gpt2", config, synthetic.tensors_of(config), None)
+    assert convert_alone(source, out, "64MiB") <= 128
+    ours = torch.load(out / "release/mp_rank_00/model_optim_rng.pt", mmap=True, weights_only=False)["model"]
+    theirs = safe_open(source / "model.safetensors", "pt").get_tensor("transformer.h.0.mlp.c_proj.weight")
+    assert torch.equal(ours["decoder.layers.0.mlp.linear_fc2.weight"], theirs.T)
