@@ -13,6 +13,8 @@ from streamconv.model.model import Model
 from streamconv.planning.planner import Planned
 from streamconv.tensors import Tensor
 
+ENTRY_MEMORY = 1500  # what the driver holds for each tensor and each extent of a Plan
+
 
 class TensorInfo(Struct, frozen=True):
     """`sources` are the stored tensors that it is made of."""
@@ -70,7 +72,7 @@ class FileInfo(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """`size` is also the disk space needed. `memory` is a bound for one process; `download` is for a hub source."""
+    """`size` is also the disk space needed. `memory` estimates the driver's peak; `download` is for a hub source."""
 
     source: Inspection
     format: str
@@ -90,6 +92,7 @@ class Summary(Struct, frozen=True, kw_only=True):
             named = [extent for extent in file.extents if extent.name]
             infos = tuple(TensorInfo.of(extent.name, extent.tensor) for extent in named if tensors)
             files.append(FileInfo(file.path, file.size, len(named), infos))
+        entries = len(planned.source.tensors) + sum(len(file.extents) for file in plan.files)
         remote = source_files(plan) if checkpoint.url.startswith("hf://") else ()
         return Summary(
             source=Inspection.of(checkpoint, planned.source),
@@ -97,7 +100,7 @@ class Summary(Struct, frozen=True, kw_only=True):
             layout=planned.written.layout,
             files=tuple(files),
             size=plan.size,
-            memory=memory_needed(job),
+            memory=memory_needed(job) + ENTRY_MEMORY * entries,
             download=sum(file.size for file in remote),
             checks=len(plan.checks),
             dropped=planned.dropped,

@@ -32,7 +32,7 @@ def plan(summary: Summary) -> Iterator[str]:
         yield _row("", ", ".join(others))
     download = summary.download and f"{format_size(summary.download)} in the hub cache"
     yield _row(
-        "needs", f"{format_size(summary.size)} of disk", download, f"at most {format_size(summary.memory)} of memory"
+        "needs", f"{format_size(summary.size)} of disk", download, f"up to {format_size(summary.memory)} of memory"
     )
     if summary.checks:
         yield _row("checks", f"{summary.checks:,} tensors must equal another")

@@ -2,7 +2,7 @@
 
 import functools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from streamconv.tensors import DType, Shape, Tensor, View, concat, zeros
 
 METADATA = ".metadata"
 # A chunk's directory holds the CRC of its data, so a chunk lies within one task. Tasks meet between runs of chunks.
-LARGEST_CHUNK, SHORTEST_RUN = 16 << 20, 8 << 20
+LARGEST_CHUNK, SHORTEST_RUN = 32 << 20, 8 << 20
 FEWEST_FILES, FILE_SIZE = 4, 4 << 30
 _MODULE = "torch.distributed.checkpoint.metadata"
 
@@ -170,31 +170,38 @@ def chunks_of(key: str, stack: Shape, index: Shape, tensor: Tensor) -> Iterator[
 
 
 def lay_out(
-    chunks: Sequence[Chunk], objects: Mapping[str, Any]
+    chunks: Sequence[Chunk], objects: Collection[str]
 ) -> tuple[dict[str, tuple[tuple[Extent, ...], tuple[int, ...]]], bytes]:
-    """Each file's extents and the offsets between its runs, and the metadata."""
+    """Each file's extents and the offsets between its runs, and the metadata. Each of `objects` holds `[None]`."""
     total = sum(chunk.tensor.nbytes for chunk in chunks)
     count = max(FEWEST_FILES, -(-total // FILE_SIZE))
     files: dict[str, tuple[Extents, list[int]]] = {}
     places: list[tuple[str, Shape | None, Location]] = []
 
-    def add(number: int, key: str, offsets: Shape | None, content: Any) -> None:
-        extents, cuts = files.setdefault(path := f"__{number}_0.distcp", (Extents(), [0]))
+    def add(number: int, key: str, offsets: Shape | None, archive: Sequence[Extent]) -> None:
+        extents, cuts = files.get(path := f"__{number}_0.distcp") or files.setdefault(path, (Extents(), [0]))
         is_new_run = extents.size - cuts[-1] >= SHORTEST_RUN
-        extents.write(bytes(-extents.size % (ALIGNMENT if is_new_run else DATA_ALIGNMENT)))
+        extents.pad(ALIGNMENT if is_new_run else DATA_ALIGNMENT)
         if is_new_run:
-            extents.flush()
             cuts.append(extents.size)
         start = extents.size
-        torch_save.append(extents, content, f"{key}{list(offsets or ())}")
+        extents.paste(archive)
         places.append((key, offsets, Location(path, start, extents.size)))
 
+    @functools.cache
+    def around(shape: Shape, dtype: DType) -> tuple[Extent, ...]:
+        """All chunks of one shape share the bytes of their zips."""
+        return torch_save.lay_out(zeros(shape, dtype))
+
     position = 0
-    for chunk in chunks:
-        add((position + chunk.tensor.nbytes // 2) * count // total, chunk.key, chunk.offsets, chunk.tensor)
-        position += chunk.tensor.nbytes
-    for number, (key, content) in enumerate(objects.items()):
-        add(number % count, key, None, content)
+    for key, _, offsets, tensor in chunks:
+        head, data, tail = around(tensor.shape, tensor.dtype)
+        archive = head, Extent(data.offset, tensor, f"{key}{list(offsets)}"), tail
+        add((position + tensor.nbytes // 2) * count // total, key, offsets, archive)
+        position += tensor.nbytes
+    empty = torch_save.lay_out([None])
+    for number, key in enumerate(objects):
+        add(number % count, key, None, empty)
     layouts = {path: (extents.finish(), tuple(cuts)) for path, (extents, cuts) in files.items()}
     return layouts, pickles.dumps(_metadata(chunks, objects, places))
 

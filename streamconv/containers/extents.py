@@ -1,8 +1,10 @@
 """A file that is yet to be written: runs of bytes, one after another."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
-from streamconv.tensors import Literal, Tensor, View, literal
+from streamconv.tensors import DType, Literal, Tensor, View, literal, zeros
 
 # Two NFS clients that write into one page lose data, and some hosts have pages of 64 KiB.
 ALIGNMENT = 64 << 10
@@ -51,6 +53,19 @@ class Extents:
         self.flush()
         self._done.append(Extent(self.size, tensor, name))
         self.size += tensor.nbytes
+
+    def pad(self, multiple: int) -> None:
+        if gap := -self.size % multiple:
+            self.place(zeros((gap,), DType.U8), "")
+
+    def paste(self, extents: Sequence[Extent]) -> None:
+        """A whole file, as a part of this one."""
+        self.flush()
+        base = self.size
+        for extent in extents:
+            seals = tuple([(position, base + offset) for position, offset in extent.seals])
+            self._done.append(Extent(base + extent.offset, extent.tensor, extent.name, seals))
+        self.size += extents[-1].end
 
     def flush(self) -> None:
         if self._bytes:

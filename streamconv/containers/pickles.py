@@ -201,12 +201,13 @@ def text(value: object) -> str:
 
 def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
     """Protocol 2, in the opcodes that `torch.load(weights_only=True)` reads. `convert` spells other types in these."""
-    return op.PROTO + b"\x02" + spell(value, convert).data + op.STOP
+    return op.PROTO + b"\x02" + spell(value, convert, {}).data + op.STOP
 
 
-def spell(value: Any, convert: Callable[[Any], Any] | None = None) -> Spelt:
-    out: list[bytes] = []
-    write = out.append
+def spell(value: Any, convert: Callable[[Any], Any] | None = None, memo: dict[Any, bytes] | None = None) -> Spelt:
+    """With a `memo`, a name or a text that recurs is written once. A part of a pickle can have none."""
+    out = bytearray()
+    write = out.extend
 
     def save_all(values: Any) -> None:
         write(op.MARK)
@@ -215,9 +216,18 @@ def spell(value: Any, convert: Callable[[Any], Any] | None = None) -> Spelt:
 
     def save(item: Any) -> None:
         kind = type(item)
-        if kind is str:
-            encoded = item.encode("utf-8", "surrogatepass")
-            write(op.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded)
+        if memo and kind in (str, Global) and item in memo:
+            write(memo[item])
+        elif kind in (str, Global):
+            if kind is str:
+                encoded = item.encode("utf-8", "surrogatepass")
+                write(op.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded)
+            else:
+                write(op.GLOBAL + f"{item.module}\n{item.name}\n".encode())
+            if memo is not None:
+                number = len(memo).to_bytes(4, "little")
+                write(op.LONG_BINPUT + number)
+                memo[item] = op.LONG_BINGET + number
         elif kind is Spelt:
             write(item.data)
         elif kind is int:
@@ -226,8 +236,6 @@ def spell(value: Any, convert: Callable[[Any], Any] | None = None) -> Spelt:
         elif kind is tuple:
             save_all(item)
             write(op.TUPLE)
-        elif kind is Global:
-            write(op.GLOBAL + f"{item.module}\n{item.name}\n".encode())
         elif kind is Record:
             save(item.kind)
             save(item.args)
@@ -256,4 +264,4 @@ def spell(value: Any, convert: Callable[[Any], Any] | None = None) -> Spelt:
             raise TypeError(f"cannot pickle {kind.__name__}")
 
     save(value)
-    return Spelt(b"".join(out))
+    return Spelt(bytes(out))

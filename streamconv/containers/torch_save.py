@@ -13,7 +13,7 @@ from streamconv.containers.damage import (
     parsing,
     require_at_most,
 )
-from streamconv.containers.extents import Extent, Extents
+from streamconv.containers.extents import Extent
 from streamconv.containers.pickles import Global, Persistent, Record, Spelt
 from streamconv.storage import File
 from streamconv.tensors import DType, Shape, Tensor, View
@@ -46,10 +46,10 @@ def tensors_in(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[st
             yield from tensors_in(value, (*path, str(key)))
 
 
-def append(extents: Extents, tree: Any, name: str = "") -> None:
-    """Add the zip of `tree`. Each tensor has a storage of its own, which holds nothing else."""
+def lay_out(tree: Any) -> tuple[Extent, ...]:
+    """Each tensor has a storage of its own, which holds nothing else."""
     placed: list[tuple[str, bytes | Tensor, str]] = []
-    names = (name or "/".join(path) for path, _ in tensors_in(tree))
+    names = ("/".join(path) for path, _ in tensors_in(tree))
 
     def spell(tensor: Tensor) -> Spelt:
         key = str(len(placed))
@@ -60,13 +60,7 @@ def append(extents: Extents, tree: Any, name: str = "") -> None:
     pickle = pickles.dumps(tree, spell)
     # Without a .format_version member, torch reads offsets from the zip and does not assume its own writer's.
     head = [("archive/data.pkl", pickle, ""), ("archive/byteorder", b"little", ""), ("archive/version", b"3\n", "")]
-    zips.append(extents, [*head, *placed])
-
-
-def lay_out(tree: Any) -> tuple[Extent, ...]:
-    extents = Extents()
-    append(extents, tree)
-    return extents.finish()
+    return zips.lay_out([*head, *placed])
 
 
 @functools.lru_cache(1024)

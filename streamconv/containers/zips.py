@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from zlib_ng.zlib_ng import crc32
 
 from streamconv.containers.damage import MOST_TENSORS, require_at_most
-from streamconv.containers.extents import Extents
+from streamconv.containers.extents import Extent, Extents
 from streamconv.storage import File, read_many
 from streamconv.tensors import Tensor
 
@@ -39,14 +39,14 @@ def members(file: File, start: int, stop: int) -> dict[str, tuple[int, int]]:
     return found
 
 
-def append(extents: Extents, contents: Iterable[tuple[str, bytes | Tensor, str]]) -> None:
-    """Add an archive of (member name, data, tensor name). It is zip64 at any size, so there is one layout to trust.
+def lay_out(contents: Iterable[tuple[str, bytes | Tensor, str]]) -> tuple[Extent, ...]:
+    """An archive of (member name, data, tensor name). It is zip64 at any size, so there is one layout to trust.
 
     No byte is written twice, so a tensor's CRC, which is known only afterwards, stands in the central directory alone.
     """
-    base, directory = extents.size, []
+    extents, directory = Extents(), []
     for member, data, name in contents:
-        path, head = member.encode(), extents.size - base
+        path, head = member.encode(), extents.size
         known = isinstance(data, bytes)
         size, crc = (len(data), crc32(data)) if isinstance(data, bytes) else (data.nbytes, 0)
         flags = UTF8 if known else UTF8 | SIZES_FOLLOW
@@ -61,7 +61,7 @@ def append(extents: Extents, contents: Iterable[tuple[str, bytes | Tensor, str]]
         else:
             extents.place(data, name)
             extents.write(struct.pack("<4sIQQ", b"PK\x07\x08", 0, size, size))
-    start = extents.size - base
+    start = extents.size
     for path, flags, head, size, crc, tensor_offset in directory:
         extents.write(struct.pack("<4sHHHHHH", b"PK\x01\x02", ZIP64, ZIP64, flags, 0, 0, FIRST_DAY))
         if tensor_offset is None:
@@ -72,8 +72,9 @@ def append(extents: Extents, contents: Iterable[tuple[str, bytes | Tensor, str]]
             struct.pack("<IIHHHHHII", IN_ZIP64_FIELD, IN_ZIP64_FIELD, len(path), 28, 0, 0, 0, 0, IN_ZIP64_FIELD)
         )
         extents.write(path + struct.pack("<HHQQQ", 1, 24, size, size, head))
-    end, count = extents.size - base, len(directory)
+    end, count = extents.size, len(directory)
     extents.write(struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, ZIP64, ZIP64, 0, 0, count, count, end - start, start))
     extents.write(struct.pack("<4sIQI", b"PK\x06\x07", 0, end, 1))
     short = min(count, 0xFFFF), min(count, 0xFFFF), min(end - start, IN_ZIP64_FIELD), min(start, IN_ZIP64_FIELD)
     extents.write(struct.pack("<4sHHHHIIH", b"PK\x05\x06", 0, 0, *short, 0))
+    return extents.finish()

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from math import prod
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -115,9 +117,9 @@ def stand_ins(arch: Architecture) -> dict[Role, Tensor]:
 def main_dtype(tensors: Iterable[Tensor]) -> DType:
     """The float type of the most elements."""
     counts: Counter[DType] = Counter()
-    for tensor in tensors:
-        if tensor.dtype.is_float:
-            counts[tensor.dtype] += tensor.numel
+    for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), tensors)).items():
+        if dtype.is_float:
+            counts[dtype] += count * prod(shape)
     return counts.most_common(1)[0][0] if counts else DType.F32
 
 

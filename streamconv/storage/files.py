@@ -46,9 +46,8 @@ class Folder(Struct, frozen=True):
     @staticmethod
     def at(location: str) -> "tuple[Folder, str]":
         """The folder that a user named. If they named a file: its folder, and its name."""
-        store = store_for(location)
-        url, name = store.resolve(location)
-        return store.listing(url), name
+        url, name = store_for(location).resolve(location)
+        return store_for(url).listing(url), name
 
     def child(self, name: str) -> "Folder":
         return store_for(self.url).listing(f"{self.url}/{name}")

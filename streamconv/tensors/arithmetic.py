@@ -5,8 +5,8 @@ import numpy as np
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.dtypes import FP8, DType
 
-# Arithmetic makes several wide temporaries, and this many elements of each fit in a core's cache.
-BLOCK = 1 << 16
+# Elements at a time: few enough that the wide temporaries stay in the cache, enough to spare the interpreter's lock.
+BLOCK = 1 << 19
 INFINITY = {DType.F16: 0x7C00, DType.BF16: 0x7F80, DType.F32: 0x7F80_0000, DType.F64: 0x7FF0 << 48}
 # These FP8 types have no infinity, or spend their last codes on it and on NaN.
 INFINITY |= {DType.F8_E4M3: 0x7F, DType.F8_E5M2: 0x7C}

@@ -23,6 +23,8 @@ class Arrays:
 
     def __init__(self) -> None:
         self.bits = {1: self.xp.int8, 2: self.xp.int16, 4: self.xp.int32, 8: self.xp.int64}
+        # Once glibc has freed a block this large, it reuses smaller ones. Before, it faults each temporary in anew.
+        np.empty(16 << 20, np.uint8)
         self.tables: dict[tuple[DType, DType], Array] = {}
 
     def own_stream(self) -> AbstractContextManager[Any]:
@@ -48,7 +50,7 @@ class Arrays:
 
     def look_up(self, table: Array, codes: Array) -> Array:
         """`table[codes]`, with the codes read as unsigned."""
-        return table.take(codes.view(f"u{codes.itemsize}"), mode="clip")
+        return table.take(codes.view(f"u{codes.itemsize}"), mode="wrap")
 
 
 class TorchArrays(Arrays):

@@ -44,6 +44,8 @@ class DType(Enum):
     def is_quantised(self) -> bool:
         return self.name.startswith(("F8", "F4"))
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and planning hashes a dtype for each tensor
+
     def __str__(self) -> str:
         return self.name.lower() if self is DType.BF16 else str(self.value).replace("float", "fp")
 

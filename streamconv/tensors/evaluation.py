@@ -52,17 +52,15 @@ class Evaluator:
             self._fill(tensor.inner, out.reshape(tensor.inner.shape))  # splitting an axis never copies
         else:
             assert isinstance(tensor, Elementwise)
-            out[...] = self._compute(tensor).reshape(tensor.shape)
+            self._compute(tensor, out)
 
     def _strided(self, view: View) -> Array:
         return self.arrays.strided(self.reader.span(view.source, view.offset, view.end), view)
 
     def _copy(self, view: View, out: Array) -> None:
         if view.end - view.offset > self.reader.budget:  # few elements from a long span: read it in halves
-            axis = max(range(len(view.shape)), key=lambda a: view.strides[a] * (view.shape[a] > 1))
-            size = view.shape[axis]
-            for start, stop in (0, size // 2), (size // 2, size):
-                self._fill(view.narrow(axis, start, stop), _cut(out, axis, start, stop))
+            axes = range(len(view.shape))
+            self._fill_halves(view, out, max(axes, key=lambda axis: view.strides[axis] * (view.shape[axis] > 1)))
         elif len(view.shape) > 1 and view.strides[-1] > 1 and self.arrays.device == "cpu":
             source = self._strided(view)
             for start in range(0, view.shape[-1], TRANSPOSE_BLOCK):
@@ -70,13 +68,17 @@ class Evaluator:
         else:
             out[...] = self._strided(view)
 
-    def _compute(self, tensor: Elementwise) -> Array:
-        inputs = [self.array(operand).reshape(-1) for operand in tensor.inputs]
-        result = self.arrays.empty((tensor.numel,), tensor.dtype)
-        block = arithmetic.BLOCK if self.arrays.device == "cpu" else len(result)
-        for start in range(0, len(result), block):
-            result[start : start + block] = self._apply(tensor, [bits[start : start + block] for bits in inputs])
-        return result
+    def _compute(self, tensor: Elementwise, out: Array) -> None:
+        if tensor.numel > arithmetic.BLOCK and self.arrays.device == "cpu":
+            self._fill_halves(tensor, out, next(axis for axis, size in enumerate(tensor.shape) if size > 1))
+        else:
+            inputs = [self.array(operand).reshape(-1) for operand in tensor.inputs]
+            out[...] = self._apply(tensor, inputs).reshape(tensor.shape)
+
+    def _fill_halves(self, tensor: Tensor, out: Array, axis: int) -> None:
+        size = tensor.shape[axis]
+        for start, stop in (0, size // 2), (size // 2, size):
+            self._fill(tensor.narrow(axis, start, stop), _cut(out, axis, start, stop))
 
     def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
         if isinstance(tensor, Finite):

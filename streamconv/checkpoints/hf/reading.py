@@ -70,7 +70,11 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     wrappers = WRAPPERS | {"module"} if family else WRAPPERS
 
     def without(name: str) -> str:
-        return ".".join(part for part in name.split(".") if part not in wrappers) if "mod" in name else name
+        return (
+            ".".join(part for part in name.split(".") if part not in wrappers)
+            if "module" in name or "_mod" in name
+            else name
+        )
 
     lead = "module." if all(without(name).startswith("module.") for name in names) else ""
 

@@ -159,7 +159,7 @@ def _rank_files(model: Model, layout: Layout, folder: str, common: dict[str, Any
 
 def _sharded_files(model: Model, folder: str, common: dict[str, Any], own: Args) -> list[OutputFile]:
     chunks: list[dcp.Chunk] = []
-    objects: dict[str, Any] = {}
+    objects: dict[str, None] = {}
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
     for cell in sharded.cells(model.arch, model.vocab_rows, own.get("moe_layer_freq", 1) == 1):
         for prefix, tensors in by_prefix.items():
@@ -172,7 +172,7 @@ def _sharded_files(model: Model, folder: str, common: dict[str, Any], own: Args)
                 ]
         shard = "_".join(".".join(map(str, numbers)) for numbers in (cell.position or (0,), cell.stack or (1,)))
         for key in cell.keys:
-            objects |= {f"{name}/shard_{shard}": [None] for name in names.extra_states(cell.slot, key, is_te=True)}
+            objects |= {f"{name}/shard_{shard}": None for name in names.extra_states(cell.slot, key, is_te=True)}
     layouts, metadata = dcp.lay_out(chunks, objects)
     return [
         *(OutputFile(f"{folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
