@@ -4,20 +4,20 @@ from streamconv.families.spellings import ACTIVATIONS, head_count, width_per_hea
 from streamconv.model.architecture import ATTENTION
 from streamconv.model.family import Family
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Derived, Key
+from streamconv.model.settings import Derived, Key, also_read_as
 
 GPT2 = Family(
     model_type="gpt2",
     architecture="GPT2LMHeadModel",
     settings={
-        "layers": Key("n_layer", 12),
-        "hidden": Key("n_embd", 768),
-        "heads": Key("n_head", 12),
+        "layers": also_read_as("num_hidden_layers", Key("n_layer", 12)),
+        "hidden": also_read_as("hidden_size", Key("n_embd", 768)),
+        "heads": also_read_as("num_attention_heads", Key("n_head", 12)),
         "kv_heads": Derived("kv_heads", lambda config, fields: head_count(fields)),
         "head_dim": Derived("head_dim", lambda config, fields: width_per_head(fields)),
         "ffn": Key("n_inner", lambda fields: 4 * fields.hidden),
         "vocab": Key("vocab_size", 50257),
-        "max_positions": Key("n_positions", 1024),
+        "max_positions": also_read_as("max_position_embeddings", Key("n_positions", 1024)),
         "tied": Key("tie_word_embeddings", True),
         "norm": "layer",
         "norm_eps": Key("layer_norm_epsilon", 1e-5),

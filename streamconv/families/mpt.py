@@ -6,7 +6,7 @@ from typing import Any
 from streamconv.families.spellings import width_per_head
 from streamconv.model.architecture import ATTENTION, Architecture
 from streamconv.model.family import Family
-from streamconv.model.settings import Config, Derived, Key, unless_usual
+from streamconv.model.settings import Config, Derived, Key, also_read_as, unless_usual
 
 BIASED = Key("no_bias", False, choices={False: True, True: False})
 PLAIN = {"qk_ln": False, "clip_qkv": None, "prefix_lm": False, "attn_uses_sequence_id": False, "alibi_bias_max": 8}
@@ -57,7 +57,7 @@ MPT = Family(
     settings={
         "layers": Key("n_layers", 24),
         "hidden": Key("d_model", 2048),
-        "heads": Key("n_heads", 16),
+        "heads": also_read_as("num_attention_heads", Key("n_heads", 16)),
         "kv_heads": Derived("attn_type", _read_kv_heads, _write_kv_heads),
         "head_dim": Derived("head_dim", lambda config, fields: width_per_head(fields)),
         "ffn": Derived(

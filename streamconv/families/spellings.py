@@ -10,6 +10,7 @@ from streamconv.model.settings import Config, Derived, Key
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "relu2": "squared_relu", "gelu": "gelu"}
 ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": 1, "mscale_all_dim": 0}
 
 # The other form that transformers saves experts in: all of them in one tensor, each one's gate before its up.
@@ -49,10 +50,16 @@ def rope(default_theta: float) -> Derived:
         theta, kind = float(given.pop("rope_theta", default_theta)), str(given.pop("rope_type", "default"))
         if given.pop("partial_rotary_factor", 1) != 1:
             raise ValueError("partial_rotary_factor is not 1, which this family does not honour")
+        if kind in ("yarn", "llama3") and config.get(ORIGINAL_LENGTH):
+            given[ORIGINAL_LENGTH] = config[ORIGINAL_LENGTH]
+        if kind in ("yarn", "llama3", "linear") and not all(isinstance(v, int | float) for v in given.values()):
+            raise ValueError(f"the rope's scaling must be numbers, and is {given!r:.120}")
         if kind == "yarn":
-            if bool(given.get("mscale")) != bool(given.get("mscale_all_dim")):
-                given["mscale"] = 0 if given.get("mscale_all_dim") else 1  # transformers uses the two together or not
-            given = YARN_DEFAULTS | {"original_max_position_embeddings": fields.max_positions} | given
+            if not given.get("mscale_all_dim"):  # transformers uses the two together or not at all
+                given["mscale"] = 1
+            elif not given.get("mscale"):
+                raise ValueError("mscale_all_dim has no mscale, which each library reads in another way")
+            given = YARN_DEFAULTS | {ORIGINAL_LENGTH: fields.max_positions} | given
         return Rope(theta, kind, {} if kind == "default" else given)
 
     def write(value: Rope, architecture: Architecture) -> dict[str, Any]:

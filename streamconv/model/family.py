@@ -42,7 +42,7 @@ class Family(Struct, frozen=True, kw_only=True):
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.settings, self.only)
+        return Dialect(self.settings, {"is_causal": True, **self.only})
 
     def class_named(self, name: object) -> str | None:
         """Remote code and transformers differ in case: MPTModel and MptModel."""

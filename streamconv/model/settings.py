@@ -119,8 +119,12 @@ class Dialect(Struct, frozen=True):
 
     def cannot_express(self, architecture: Architecture) -> list[str]:
         """The fields that would be lost."""
-        fields = Fields(self.settings, self.write(architecture))
-        values = {field: getattr(fields, field) for field in self.settings}
+        fields, values = Fields(self.settings, self.write(architecture)), {}
+        for field in self.settings:
+            try:
+                values[field] = getattr(fields, field)
+            except ValueError:
+                return [field]
         return architecture.differences(Architecture(**values))
 
     def label(self, field: str) -> str:
@@ -144,6 +148,11 @@ def flattened(config: Config) -> Config:
 def unless_usual(key: Key) -> Derived:
     """A key that is not written when it has its default."""
     return Derived(key.name, key.read, lambda value, arch: {} if value == key.default else key.write(value, arch))
+
+
+def also_read_as(alias: str, key: Key) -> Derived:
+    """transformers takes its common names for a family's own."""
+    return Derived(key.name, msgspec.structs.replace(key, aliases=(alias,)).read, key.write)
 
 
 def describe(architecture: Architecture, field: str) -> str:

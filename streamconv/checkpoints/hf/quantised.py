@@ -30,8 +30,19 @@ def scheme(config: dict[str, Any] | None, ledger: Ledger) -> str | None:
     return None
 
 
+def without_scheme(config: dict[str, Any] | None, ledger: Ledger) -> dict[str, Any] | None:
+    """For plain weights under the config of a quantised release, as after training from one."""
+    if not config or KEY not in config:
+        return config
+    ledger.notes.append(f"The weights are not quantised, so the config's {KEY} is left out.")
+    return {key: value for key, value in config.items() if key != KEY}
+
+
 def resolve(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[str, Any] | None:
     """With --dtype, makes one tensor of each weight and its scale. Returns the config that then holds."""
+    is_plain = all(tensor.dtype.is_float and not tensor.dtype.is_quantised for tensor in ledger.stock.values())
+    if job.hf_config and ledger.stock and is_plain:
+        config = without_scheme(config, ledger)
     method = scheme(config, ledger)
     if method is None:
         return config

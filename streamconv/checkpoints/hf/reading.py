@@ -49,6 +49,9 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, ledg
     base = family.base if any(name.startswith(family.base) for name in ledger.stock) or not ledger.stock else ""
     model = _without_absent_predictions(replace(model, architecture=arch), family, base, ledger)
     slots = _slots(model.arch, family, base, ledger.stored_names)
+    embedding, head = next(slot.name() for slot in slots if slot.role == EMBEDDING), f"{family.head}.weight"
+    if arch.tied and embedding not in ledger.stored_names and head in ledger.stock:  # safetensors keeps either name
+        ledger.stock[embedding], ledger.stored_names[embedding] = ledger.stock.pop(head), ledger.stored_names[head]
     if job.to == "hf":
         return _opaque(model, slots, ledger)
     roles = {role: part for slot in slots for role, part in slot.unpack(ledger.take(slot.name(), slot.shape)).items()}

@@ -88,5 +88,6 @@ def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], d
     slots = bind(family.forms(base)[0], model.arch.shapes(), f"The family {family.model_type}")
     tensors = {slot.name(): slot.pack(model.tensors) for slot in slots}
     tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
-    is_named = [family.class_named(name) for name in config.get("architectures") or ()] == [chosen]
+    named = config.get("architectures")
+    is_named = isinstance(named, list) and [family.class_named(name) for name in named] == [chosen]
     return tensors, config if is_named else config | {"architectures": [chosen]}

@@ -1,13 +1,14 @@
 """What a Megatron checkpoint says of its model: `args`, `run_config.yaml` and a Hugging Face config must agree."""
 
+import math
 from typing import Any
 
 from msgspec.structs import replace
 
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.hf import family_choice
+from streamconv.checkpoints.hf import family_choice, quantised
 from streamconv.checkpoints.locating import CONFIG, Checkpoint
-from streamconv.checkpoints.megatron.settings import ACTIVATION, MEGATRON, Args
+from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3, MEGATRON, Args
 from streamconv.containers.damage import parsing
 from streamconv.containers.documents import read_yaml
 from streamconv.containers.pickles import Global, Record
@@ -26,6 +27,7 @@ RENAMED = {
     "layernorm_epsilon": "norm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
     "orig_vocab_size": "vocab_size",
+    "rope_theta": "rotary_base",
 }
 IN_RUN_CONFIG = {
     "num_moe_experts": "num_experts",
@@ -70,7 +72,7 @@ def architecture(
             | args
             | {key: from_file[key] for key in (ACTIVATION,) if from_file.get(key)}
         )
-    config = companions.read_config(checkpoint)
+    config = quantised.without_scheme(companions.read_config(checkpoint), ledger)
     family = family_choice.of_config(config, job)
     if config is not None and job.to == "hf":
         family = family_choice.required(config, job)
@@ -111,12 +113,25 @@ def architecture(
         problems.append(
             f"vocab_size is {arch.vocab:,}, and the embedding has {vocab_rows:,} rows. Are they of one model?"
         )
+    if not args.get("vocab_size") and vocab_rows - arch.vocab >= _padding_step(args):
+        problems.append(
+            f"The embedding has {vocab_rows:,} rows, too many to be padding for the {arch.vocab:,} tokens of {CONFIG}. "
+            "Set its vocab_size to the number of tokens that the run had."
+        )
     if problems:
         raise RefusedError(*problems)
     return arch, args, config
 
 
+def _padding_step(args: Args) -> float:
+    sizes = args.get("make_vocab_size_divisible_by"), args.get("tensor_model_parallel_size")
+    return math.prod(size if type(size) is int else math.inf for size in sizes)
+
+
 def _with_new_names(args: Args) -> Args:
+    if devices := args.get("moe_router_topk_limited_devices"):  # a group of experts for each rank
+        args = args | {"moe_router_topk_limited_devices": None, "moe_router_group_topk": devices}
+        args["moe_router_num_groups"] = args.get("expert_model_parallel_size")
     return args | {
         new: args[old] for old, new in RENAMED.items() if args.get(new) is None and args.get(old) is not None
     }
@@ -141,4 +156,9 @@ def _run_config(file: File) -> Args:
             "squared_relu": name == "squared_relu",
             ACTIVATION: None if name in (("silu", "quick_gelu") if gated else ("gelu", "squared_relu")) else name,
         }
+        if "old_context_len" in model:  # Megatron-Bridge scales Llama 3.1's rope after it has built the model
+            spelt = model.get("low_freq_factor"), model.get("high_freq_factor"), model["old_context_len"]
+            if spelt != tuple(LLAMA3.values()):
+                raise RefusedError(f"{file.url} scales the rope in a way that Megatron's args cannot express.")
+            args |= {"use_rope_scaling": True, "rope_scaling_factor": model["scale_factor"]}
     return _with_new_names(args)

@@ -7,7 +7,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from streamconv.checkpoints import companions
 from streamconv.checkpoints.megatron.layout import SIZE_ARGS
 from streamconv.checkpoints.megatron.settings import ACTIVATION, LATENT_BETAS, PLAIN_QUERIES, Args
 from streamconv.model.model import Model
@@ -33,9 +32,14 @@ SWITCHED_OFF = {
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
+PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several
 BY_LAUNCHER = {ACTIVATION: "the activation {!r}", PLAIN_QUERIES: "latent attention without a query norm"}
 BY_LAUNCHER |= {key: f"YaRN's {key}" for key in LATENT_BETAS}
 TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
+# What a source run set of these goes on, though no other format has them.
+OF_THE_RUN: tuple[str, ...] = ("fp32_residual_connection", "moe_router_load_balancing_type", "moe_z_loss_coeff")
+OF_THE_RUN += ("moe_router_bias_update_rate", "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity")
+OF_THE_RUN += ("moe_token_drop_policy", "moe_input_jitter_eps")
 HEADER = """\
 # The Megatron flags for this checkpoint. Flags that you add after them win.
 #
@@ -82,7 +86,7 @@ def files(model: Model, args: Args, own: Args, is_legacy: bool) -> tuple[list[Ou
 def _run_settings(model: Model, args: Args) -> Args:
     """What Megatron will not start without, or will not train this model without."""
     arch = model.arch
-    settings: Args = {
+    settings: Args = {key: args[key] for key in OF_THE_RUN if key in args} | {
         "seq_length": args.get("seq_length") or min(arch.max_positions, 4096),
         "micro_batch_size": args.get("micro_batch_size") or 1,
         "use_distributed_optimizer": bool(model.states and args.get("use_distributed_optimizer")),
@@ -98,7 +102,7 @@ def _run_settings(model: Model, args: Args) -> Args:
 
 def _tokenizer(model: Model, args: Args) -> list[str]:
     size = f"--vocab-size {model.arch.vocab}"
-    if companions.has_tokenizer(model):
+    if model.files.keys() & {"tokenizer.json", "tokenizer_config.json"}:
         return ["--tokenizer-type HuggingFaceTokenizer", '--tokenizer-model "$CHECKPOINT"', size]
     if args.get("tokenizer_model") or args.get("vocab_file"):
         return [*(line for key in TOKENIZER_ARGS if (line := _flag(key, args.get(key)))), size]
@@ -109,15 +113,7 @@ def _flag(key: str, value: Any) -> str:
     flag = "--" + SPELT.get(key, key).replace("_", "-")
     if value is None or isinstance(value, bool):
         return SWITCHED_OFF.get(key, "") * (value is False) if key in SWITCHED_OFF else flag * bool(value)
-    if isinstance(value, list) and all(isinstance(word, str) for word in value):
-        return shlex.join([flag, *value])
-    return shlex.join(
-        [
-            flag,
-            ",".join(map(str, value))
-            if isinstance(value, tuple)
-            else str(value).replace(", ", ",")
-            if isinstance(value, list)
-            else str(value),
-        ]
-    )
+    if isinstance(value, list) and key not in PATTERNS:
+        return shlex.join([flag, *map(str, value)])
+    text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    return shlex.join([flag, f"[{text}]" if isinstance(value, list) else text])

@@ -45,6 +45,7 @@ class RankFiles:
             for key in self.state(rank)
             if re.fullmatch(r"model\d*", str(key))
         }
+        self.names = {name for chunk in self.chunks.values() for name in chunk}
         self.has_optimizer = any(state.get("optimizer") for state in self.saved.values())
         self.has_rng = "rng_state" in self.common
         first = self.layout.chunk_key(0)

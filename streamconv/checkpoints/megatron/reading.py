@@ -23,6 +23,7 @@ class Run(Struct, frozen=True):
     layout: Layout
     iteration: int | None
     progress: training.Progress | None
+    knows_vocab: bool  # or the padding counts as tokens
 
 
 def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
@@ -30,9 +31,18 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     if not stored.vocab_rows:
         raise RefusedError(f"{checkpoint.url} has no word embedding, so it is not Megatron's GPT model.")
     args = description.saved_args(stored.common)
+    if any(name.endswith("shared_experts.gate_weight") for name in stored.names):
+        args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     arch, args, config = description.architecture(args, stored.vocab_rows, checkpoint, job, ledger)
     arch, layout, tensors = stored.weights(arch, args) if isinstance(stored, Sharded) else stored.weights(arch)
     ledger.close_stock("the model in the args")
+    knows_vocab = bool(args.get("vocab_size") or (config or {}).get("vocab_size"))
+    if job.extra_vocab and not knows_vocab:
+        ledger.refuse(
+            "--extra-vocab must know where the tokens end, and the args have no vocab_size. Give --hf-config."
+        )
+    if args.get("moe_expert_capacity_factor") and not job.to.startswith("megatron"):
+        ledger.notes.append("The run dropped tokens beyond moe_expert_capacity_factor. Outside Megatron none are.")
     states: States = {}
     progress = None
     if training.is_wanted(stored, job, ledger) and not ledger.problems:
@@ -46,6 +56,6 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
         config=config,
         files=companions.travelling(checkpoint),
         layout=layout.summary(arch),
-        native=Run(args | training.counters(checkpoint), layout, checkpoint.iteration, progress),
+        native=Run(args | training.counters(checkpoint), layout, checkpoint.iteration, progress, knows_vocab),
         states=states,
     )

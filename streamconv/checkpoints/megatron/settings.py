@@ -46,7 +46,9 @@ def _is_latent(args: Config) -> bool:
 def _read_activation(args: Config, fields: Any) -> str:
     """The fused bias-GELU kernel, which is on by default, computes the tanh approximation."""
     flagged = {"swiglu": "silu", "squared_relu": "squared_relu", "quick_geglu": "quick_gelu"}
-    gelu = "gelu_tanh" if args.get("bias_gelu_fusion", True) and fields.mlp_bias else "gelu"
+    gelu = (
+        "gelu_tanh" if args.get("openai_gelu") or (args.get("bias_gelu_fusion", True) and fields.mlp_bias) else "gelu"
+    )
     return str(args.get(ACTIVATION) or next((name for flag, name in flagged.items() if args.get(flag)), gelu))
 
 
@@ -156,7 +158,7 @@ def _write_expert_layers(sparse: tuple[int, ...], arch: Architecture) -> Args:
 
 def _read_extras(args: Config, fields: Any) -> dict[str, Any]:
     usual = EXTRAS | {"attention_latent_norm_epsilon": fields.norm_eps}
-    extras = {key: args[key] for key in usual if args.get(key) not in (None, usual[key])}
+    extras = {key: args[key] for key in usual if args.get(key) not in (None, usual[key], ["local"])}
     is_sinkhorn = fields.experts and args.get("moe_router_load_balancing_type") == "sinkhorn"
     return extras | ({"moe_router_load_balancing_type": "sinkhorn"} if is_sinkhorn else {})
 

@@ -67,6 +67,7 @@ class Sharded:
             raise RefusedError(f"The common state in {checkpoint.url} is damaged. Copy it again.")
         if any(key.endswith(".linear_fc1.weight_w") for key in self.index.shapes):
             raise RefusedError(f"{checkpoint.url} was saved with singleton_local_shards. Save it again without.")
+        self.names = self.index.shapes.keys()
         self.has_optimizer = any(key.startswith(NOT_WEIGHTS[:2]) for key in self.index.shapes)
         self.has_rng = any(key.startswith("rng_state") for key in self.index.objects)
         shape, _ = self.index.shapes.get("embedding.word_embeddings.weight", ((), None))

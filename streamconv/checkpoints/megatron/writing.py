@@ -36,7 +36,7 @@ OUTDATED = {
     *("transformer_pipeline_model_parallel_size", "pipeline_model_parallel_layout", "sequence_parallel"),
     *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank", "use_dist_ckpt"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split", "use_legacy_models"),
-    *("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards", "orig_vocab_size"),
+    *("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards", "orig_vocab_size", "spec"),
 }
 
 
@@ -66,7 +66,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     }
     if is_legacy:
         common["args"] = Record(
-            Global("types", "SimpleNamespace"), (), args | {"orig_vocab_size": model.arch.vocab, "rank": 0}
+            Global("types", "SimpleNamespace"), (), args | {"orig_vocab_size": own["vocab_size"], "rank": 0}
         )
     if iteration is not None or not is_legacy:
         common["iteration"] = iteration or 0
@@ -121,6 +121,8 @@ def _own_args(model: Model, layout: Layout, padded: int, run: Run | None, job: J
     args = MEGATRON.write(arch) | layout.args()
     if run and arch.expert_layers and expert_layers(run.args, arch.layers) == arch.expert_layers:
         args |= {key: run.args[key] for key in ("moe_layer_freq", "moe_aux_loss_coeff") if key in run.args}
+    if run and not run.knows_vocab:
+        args["vocab_size"] = None
     if not run:
         args |= {"tokenizer_type": "GPT2BPETokenizer"} if job.to == "megatron-legacy" else {}
     return args | {
