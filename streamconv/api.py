@@ -16,12 +16,13 @@ from streamconv.execution import run as running
 from streamconv.execution.destination import Destination
 from streamconv.execution.driver import Progress, differences
 from streamconv.execution.engines import open_engine
-from streamconv.job import Job, read_job_file
+from streamconv.job import Job, flag, read_job_file
 from streamconv.model.ledger import Ledger
 from streamconv.planning import comparison, planner
 from streamconv.results import Diff, Difference, Inspection, Result, Summary, Verification
 
 Location = str | os.PathLike[str]
+LOGITS_ATOL = 1e-3
 
 
 def convert(source: Location, destination: Location, *, progress: Progress | None = None, **options: Any) -> Result:
@@ -59,16 +60,23 @@ def verify(
     *,
     source: Location | None = None,
     logits: Location | None = None,
-    atol: float = 1e-3,
+    atol: float | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Verification:
     """Damage is a result, not an error: look at `ok`."""
     running_options = Job.parse({"source": destination, **options})
+    _require_tolerance(atol)
+    if atol is not None and not logits:
+        raise RefusedError("--atol means nothing without --logits: bytes must match exactly. Leave it out.")
+    if running_options.content and not source:
+        raise RefusedError(f"{flag(next(iter(running_options.content)))} means nothing without --source. Leave it out.")
     with _storage_errors(RefusedError):
         url, files, manifest = verification.published(running_options.source)
         derived = None
         if source:
+            if "family" in manifest.job and not running_options.family:  # a manifest must not choose code to run
+                raise RefusedError(f"{url} was written with a family of the user's own. Give that file with --family.")
             job = Job.parse({"iteration": manifest.iteration} | manifest.job | options | {"source": source})
             derived = planner.make_plan(job, locate(job)).plan
     with _storage_errors(FailedError), open_engine(running_options) as engine:
@@ -79,7 +87,7 @@ def verify(
     if logits and not problems:
         from streamconv.logits import compare_logits
 
-        gap, problems = compare_logits(url, os.fspath(logits), atol)
+        gap, problems = compare_logits(url, os.fspath(logits), LOGITS_ATOL if atol is None else atol)
     return Verification(
         output=url,
         ok=not problems,
@@ -95,6 +103,7 @@ def diff(
     a: Location, b: Location, *, atol: float | None = None, progress: Progress | None = None, **options: Any
 ) -> Diff:
     """Without `atol`, tensors must have the same dtype and the same bits."""
+    _require_tolerance(atol)
     jobs = [Job.parse({"source": source, **options}) for source in (a, b)]
     with _storage_errors(RefusedError):
         both = comparison.compare(*jobs)
@@ -110,15 +119,23 @@ def diff(
     )
 
 
+def _require_tolerance(atol: float | None) -> None:
+    if atol is not None and not atol >= 0:
+        raise RefusedError(f"--atol cannot be {atol}. Give zero or a positive number.")
+
+
 def _run(job: Job, progress: Progress | None) -> Result:
     began, result = time.monotonic(), None
+    if job.metrics_file:
+        with _storage_errors(RefusedError):
+            metrics.require_safe(job)
     try:
         result = _convert_pinned(job, progress)
         result = replace(result, seconds=time.monotonic() - began, last_success=time.time())
         return result
     finally:
         if job.metrics_file and not job.dry_run:
-            with _storage_errors(FailedError):
+            with _storage_errors(FailedError) if result else suppress(OSError):  # the run's own error matters more
                 metrics.write(job, time.monotonic() - began, asdict(result) if result else None)
 
 
@@ -149,6 +166,10 @@ def _convert(job: Job, checkpoint: Checkpoint, progress: Progress | None) -> Res
             raise
         if output.is_whole and output.is_of(wanted):
             if not job.dry_run:
+                is_unchecked = job.check_finite and output.manifest and not output.manifest.checked_finite
+                if job.verify or is_unchecked:
+                    plan = planner.make_plan(job, checkpoint).plan if is_unchecked else None
+                    running.check_again(destination, output, plan, progress)
                 running.tidy(destination, wanted)
             return Result(status="up-to-date", output=output.url, source_changed=False, iteration=checkpoint.iteration)
         planned = planner.make_plan(job, checkpoint)

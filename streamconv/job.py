@@ -13,6 +13,7 @@ from streamconv.errors import RefusedError
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Bytes = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
 LAYOUT, CONTENT, RUNNING, OUTPUT = "layout", "content", "running", "output"
 SPELLINGS = {
     "to": {"torch_dist": "megatron-dist", "huggingface": "hf"},
@@ -70,10 +71,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: Annotated[Bytes | None, Help(RUNNING, "SIZE", "buffers and mapped pages, for each process")] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], Help(RUNNING, "auto|cpu|cuda", "where tensors are cut")] = "auto"
     ray: Annotated[str | None, Help(RUNNING, "ADDRESS|auto|local|off", "default: only inside a Ray job")] = None
-    ray_resources: Annotated[dict[str, float] | None, Help(RUNNING, "JSON", "what each Ray worker needs")] = None
-    task_timeout: Annotated[
-        Annotated[float, Meta(gt=0)], Help(RUNNING, "SECONDS", "replace a Ray worker that is silent so long (120)")
-    ] = 120.0
+    ray_resources: Annotated[dict[str, Positive] | None, Help(RUNNING, "JSON", "what each Ray worker needs")] = None
+    task_timeout: Annotated[Positive, Help(RUNNING, "SECONDS", "replace a Ray worker that is silent so long (120)")] = (
+        120.0
+    )
     dry_run: Annotated[bool, Help(RUNNING, "", "check the job, DST and the cluster, and write nothing")] = False
 
     overwrite: Annotated[bool, Help(OUTPUT, "", "replace an earlier output of streamconv")] = False
@@ -190,6 +191,6 @@ def _expected(name: str) -> str:
         "N": "a positive whole number",
         "SECONDS": "a positive number of seconds",
         "SIZE": "a size such as 5GB or 512MiB",
-        "JSON": 'a mapping such as {"volume": 1}',
+        "JSON": 'positive amounts, such as {"volume": 1}',
     }
     return described.get(kind, kind.replace("|", " or ") if "|" in kind else "text (in YAML, put it in quotes)")

@@ -36,6 +36,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source_files: tuple[File, ...]
     iteration: int | None
     dropped: dict[str, str]
+    checked_finite: bool = False
     entry: str
     files: tuple[FileRecord, ...]
 
@@ -43,9 +44,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
     def is_of_same_job(self, other: "Manifest") -> bool:
-        return msgspec.json.encode((self.job, self.source_files)) == msgspec.json.encode(
-            (other.job, other.source_files)
-        )
+        return self._identity() == other._identity()
+
+    def _identity(self) -> bytes:
+        """The files fix the iteration, whether the job named it or the tracker did."""
+        options = {name: value for name, value in self.job.items() if name != "iteration"}
+        return msgspec.json.encode((options, self.source, self.source_files))
 
 
 class _Versioned(Struct):

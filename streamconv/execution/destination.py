@@ -55,7 +55,7 @@ class Destination:
                 f"{self.url} holds {some(output.foreign)}, which streamconv did not write. "
                 "Move that away, or choose another DST."
             )
-        if output.manifest and not self.job.overwrite and (output.is_edited or not output.is_of(wanted)):
+        if output.manifest and not self.job.overwrite and (output.edited or not output.is_of(wanted)):
             what = "edited files" if output.is_of(wanted) else "the output of other options or another source"
             raise RefusedError(f"{self.url} holds {what}. Give --overwrite to replace it, or choose another DST.")
         return output
@@ -70,10 +70,8 @@ class Destination:
     def _misplacements(self, wanted: Manifest) -> list[str]:
         job, problems = self.job, []
         source = canonical(job.source)
-        if _within(self.url, source) or any(_within(canonical(file.url), self.url) for file in wanted.source_files):
+        if is_within(self.url, source) or any(is_within(canonical(file.url), self.url) for file in wanted.source_files):
             problems.append(f"{self.url} is, holds or lies inside the source. Choose a DST apart from it.")
-        if job.metrics_file and _within(canonical(job.metrics_file), self.url):
-            problems.append("--metrics-file lies inside DST, which holds the output alone. Put it elsewhere.")
         for option, path in ("destination", job.destination), ("metrics_file", job.metrics_file):
             if inside_ray_job() and path and "://" not in path and not os.path.isabs(os.path.expanduser(path)):
                 problems.append(
@@ -94,5 +92,5 @@ class Destination:
         return problems
 
 
-def _within(path: str, folder: str) -> bool:
+def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(folder.rstrip("/") + "/")

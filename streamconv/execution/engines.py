@@ -79,8 +79,11 @@ def downloads(sources: Sequence[File]) -> dict[File, File]:
 
     from streamconv.storage import hub
 
-    with ThreadPoolExecutor(4) as pool:
+    pool = ThreadPoolExecutor(4)
+    try:
         return dict(zip(wanted, pool.map(hub.download, wanted), strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # stopping must not wait for gigabytes
 
 
 class _Waiting:

@@ -20,9 +20,12 @@ FLUSHES_AT_LEAST = 50
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
-    """`plan` is a digest of the Plan and its tasks, so that work for another source or other options never counts."""
+    """`staging` names one set of drafts: a digest of the Plan and its tasks, and a random word.
 
-    plan: str
+    So work for other options never counts, and nor does what a stalled run reports of drafts that are gone.
+    """
+
+    staging: str
     urls: list[str] = []
     drafts: dict[str, str] = {}
     done: dict[int, Done] = {}
@@ -41,8 +44,8 @@ def decode(data: bytes) -> Entry | None:
 
 
 class Journal:
-    def __init__(self, volume: Volume, folder: str, plan: str, tasks: int) -> None:
-        self.volume, self.folder, self.plan = volume, folder, plan
+    def __init__(self, volume: Volume, folder: str, tasks: int) -> None:
+        self.volume, self.folder, self.staging = volume, folder, ""
         self.batch_size = max(tasks // FLUSHES_AT_LEAST, 1)
         self.batch: dict[int, Done] = {}
         self.flushed = time.monotonic()
@@ -69,5 +72,5 @@ class Journal:
 
     def flush(self) -> None:
         if self.batch:
-            self.write(Entry(self.plan, done=self.batch))
+            self.write(Entry(self.staging, done=self.batch))
         self.batch, self.flushed = {}, time.monotonic()

@@ -21,6 +21,7 @@ FOLDER = "lease"
 class Lease:
     def __init__(self, volume: Volume, work: str, destination: str) -> None:
         self.volume, self.folder, self.destination = volume, f"{work}/{FOLDER}", destination
+        self.token = os.urandom(8).hex()  # numbers come round again
         self.released = threading.Event()
         self.heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -30,7 +31,7 @@ class Lease:
             if held and not self._is_dead(max(held)):
                 continue
             self.number = max(held, default=-1) + 1
-            if self.volume.claim(f"{self.folder}/{self.number}", _signature(0)):
+            if self.volume.claim(f"{self.folder}/{self.number}", self._signature(0)):
                 if max(self._numbers(), default=None) == self.number:
                     break
                 self.volume.remove(self.folder, [str(self.number)])
@@ -38,7 +39,7 @@ class Lease:
         self.heart.start()
 
     def is_held(self) -> bool:
-        return max(self._numbers(), default=None) == self.number
+        return max(self._numbers(), default=None) == self.number and self._is_mine()
 
     def confirm(self) -> None:
         if not self.is_held():
@@ -49,7 +50,17 @@ class Lease:
     def release(self) -> None:
         self.released.set()
         self.heart.join(1)
-        self.volume.remove(self.folder.rpartition("/")[0], [f"{FOLDER}/{self.number}"])
+        if self._is_mine():
+            self.volume.remove(self.folder.rpartition("/")[0], [f"{FOLDER}/{self.number}"])
+
+    def _is_mine(self) -> bool:
+        """It is empty in the middle of a heartbeat, and after one that found the disk full."""
+        seen = self.volume.get(f"{self.folder}/{self.number}")
+        return seen == b"" or self.token.encode() in (seen or b"")
+
+    def _signature(self, beats: int) -> bytes:
+        holder = {"host": os.uname().nodename, "machine": _machine(), "pid": os.getpid(), "token": self.token}
+        return json.dumps(holder | {"beats": beats}).encode()
 
     def _numbers(self) -> list[int]:
         return [int(name) for name in self.volume.files(self.folder) if name.isdecimal()]
@@ -60,7 +71,7 @@ class Lease:
             beats += 1
             with suppress(OSError):
                 if self.is_held():
-                    self.volume.put(f"{self.folder}/{self.number}", _signature(beats))
+                    self.volume.put(f"{self.folder}/{self.number}", self._signature(beats))
 
     def _is_dead(self, number: int) -> bool:
         """False if the holder let go meanwhile. A live holder is a refusal."""
@@ -80,10 +91,6 @@ class Lease:
                     )
             time.sleep(0.1)
         return True
-
-
-def _signature(beats: int) -> bytes:
-    return json.dumps({"host": os.uname().nodename, "machine": _machine(), "pid": os.getpid(), "beats": beats}).encode()
 
 
 def _machine() -> str:

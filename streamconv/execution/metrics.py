@@ -6,10 +6,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from streamconv.errors import RefusedError
+from streamconv.execution.destination import canonical, is_within
 from streamconv.job import Job
 
 # These outlive a failed run, or one that found nothing new: a stalled trainer shows as an old publication.
 CARRIED = ("last_success_timestamp_seconds", "last_publish_timestamp_seconds", "iteration")
+OPENING = b"# HELP streamconv_"
 HELP = {
     "last_run_timestamp_seconds": "When the last run ended.",
     "last_run_succeeded": "1 if the last run ended with status 0.",
@@ -20,6 +23,19 @@ HELP = {
     "bytes_written": "Bytes that the last run wrote.",
     "duration_seconds": "How long the last run took.",
 }
+
+
+def require_safe(job: Job) -> None:
+    """The file is replaced after every run, a refused one too."""
+    path = canonical(job.metrics_file or "")
+    if "://" in path:
+        raise RefusedError(f"--metrics-file {path} is a URL. Give a path that the node exporter reads.")
+    if job.destination and is_within(path, canonical(job.destination)):
+        raise RefusedError("--metrics-file lies inside DST, which holds the output alone. Put it elsewhere.")
+    if os.path.exists(path):
+        with open(path, "rb") as stream:
+            if stream.read(len(OPENING)) not in (b"", OPENING):
+                raise RefusedError(f"--metrics-file {path} holds something else, which would be lost. Choose another.")
 
 
 def write(job: Job, seconds: float, result: dict[str, Any] | None) -> None:

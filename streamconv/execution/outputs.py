@@ -30,15 +30,17 @@ class Output(Struct, frozen=True):
 
     @property
     def foreign(self) -> list[str]:
-        return sorted(self.files.keys() - self.listed.keys() - {manifests.NAME})
+        """NFS keeps a deleted file under a name of its own while a reader has it open."""
+        others = self.files.keys() - self.listed.keys() - {manifests.NAME}
+        return sorted(path for path in others if not os.path.basename(path).startswith(".nfs"))
 
     @property
     def is_whole(self) -> bool:
         return self.manifest is not None and self.listed.items() <= self.files.items()
 
     @property
-    def is_edited(self) -> bool:
-        return any(self.files.get(path, size) != size for path, size in self.listed.items())
+    def edited(self) -> list[str]:
+        return [path for path, size in self.listed.items() if self.files.get(path, size) != size]
 
     def is_of(self, wanted: Manifest) -> bool:
         return self.manifest is not None and self.manifest.is_of_same_job(wanted)

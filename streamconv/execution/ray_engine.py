@@ -51,6 +51,7 @@ class RayEngine:
         self.unfit: dict[str, str] = {}
         self.waiting: deque[int] = deque()
         self.attempts: Counter[int | None] = Counter()
+        self.failed_starts = 0
         self.counted = 0.0
 
     def prepare(self, sources: Sequence[File], shared: str, rehearsal: bool = False) -> None:
@@ -96,7 +97,7 @@ class RayEngine:
 
     def _capacity(self) -> int:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self.unfit]
-        return sum(int(min(has.get(name, 0) / need for name, need in self.needs.items() if need)) for has in nodes)
+        return sum(int(min(has.get(name, 0) / need for name, need in self.needs.items())) for has in nodes)
 
     def _grow(self, may_refuse: bool) -> None:
         """An actor that has no room stays pending, which is how the autoscaler is asked for a node."""
@@ -106,7 +107,8 @@ class RayEngine:
             cure = "Mount the same storage at the same path, and install the same streamconv, on the nodes that work."
             raise RefusedError(*([*self.unfit.values(), cure] if self.unfit else [nobody]))
         custom = {name: need for name, need in self.needs.items() if name not in ("CPU", "GPU")}
-        for _ in range((self.job.workers or capacity) - len(self.members)):
+        given_up = max(self.failed_starts - MOST_ATTEMPTS, 0)  # places on a node where actors do not start
+        for _ in range((self.job.workers or capacity) - given_up - len(self.members)):
             actor = _REMOTE.options(
                 num_cpus=self.needs.get("CPU", 0),
                 num_gpus=self.needs.get("GPU", 0),
@@ -124,9 +126,8 @@ class RayEngine:
         if now - self.counted > POLL_SECONDS:
             self.counted = now
             for member in list(self.members):
-                patience = self.job.task_timeout * 2 ** max(
-                    (self.attempts[n] for n in member.calls.values()), default=0
-                )
+                attempts = max((self.attempts[n] for n in member.calls.values()), default=0)
+                patience = self.job.task_timeout * 2 ** min(attempts, MOST_ATTEMPTS)
                 if member.node and member.calls and now - member.heard > patience:
                     self._lose(member, f"was silent for {patience:g} s")
             self._grow(may_refuse)
@@ -179,11 +180,12 @@ class RayEngine:
         self._dismiss(member)
         numbers = [number for number in member.calls.values() if number is not None]
         self.waiting.extendleft(numbers)
+        self.failed_starts += not member.node
         self.attempts.update(list(member.calls.values()) or [None])
         log.warning("A Ray worker on %s %s. Its work goes to another.", member.host or "an unknown node", cause)
         if any(self.attempts[n] >= MOST_ATTEMPTS for n in numbers):
             raise UnfinishedError(f"A task was lost {MOST_ATTEMPTS} times; its last worker {cause}. Run the job again.")
-        if self.attempts[None] >= MOST_ATTEMPTS and not any(other.ready for other in self.members):
+        if self.attempts[None] >= MOST_ATTEMPTS and not self.members:
             raise UnfinishedError(f"Ray workers do not start: the last {cause}. Is streamconv installed on every node?")
 
     def _dismiss(self, member: Member) -> None:

@@ -7,14 +7,14 @@ from contextlib import closing, contextmanager, suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.errors import FailedError, StreamconvError, UnfinishedError
+from streamconv.errors import FailedError, RefusedError, StreamconvError, UnfinishedError
 from streamconv.execution import staging
 from streamconv.execution.destination import Destination
 from streamconv.execution.driver import Progress, drive, file_records, source_files
 from streamconv.execution.engines import open_engine
 from streamconv.execution.lease import Lease
 from streamconv.execution.outputs import Output, remove_if_empty
-from streamconv.execution.verification import derived_problems, stored_problems
+from streamconv.execution.verification import derived_problems, published, stored_problems
 from streamconv.manifest import Manifest
 from streamconv.plans import Fill, Plan, cut
 from streamconv.storage import local, read_many
@@ -43,6 +43,16 @@ def tidy(destination: Destination, wanted: Manifest) -> None:
     if destination.versions or destination.volume.files(destination.work):
         with _leased(destination):
             _finish(destination, destination.survey(wanted))
+
+
+def check_again(destination: Destination, output: Output, plan: Plan | None, progress: Progress | None) -> None:
+    """For an output that is whole: --verify, and with a `plan` the --check-finite that it was written without."""
+    _, files, manifest = published(output.url)
+    with open_engine(destination.job) as engine:
+        problems = stored_problems(engine, manifest.files, files, progress) if destination.job.verify else []
+        problems += derived_problems(engine, manifest.files, plan, progress) if plan else []
+    if problems:
+        raise FailedError(*problems, f"Delete those files from {output.url}, and run the job again.")
 
 
 def carry_out(destination: Destination, wanted: Manifest, plan: Plan, progress: Progress | None) -> tuple[str, Work]:
@@ -74,9 +84,10 @@ def carry_out(destination: Destination, wanted: Manifest, plan: Plan, progress: 
                     raise FailedError(*problems, "Check the storage and the memory of the workers, and run again.")
         except BaseException as error:
             with suppress(OSError):
-                can_resume = isinstance(error, UnfinishedError) or not isinstance(error, StreamconvError)
                 if lease.is_held():
-                    stage.journal.flush() if can_resume or _was_refused(error, resumed) else staging.clear(destination)
+                    stage.journal.flush() if _can_resume(error, stage) else staging.clear(destination)
+            if by_node and isinstance(error, RefusedError):
+                raise UnfinishedError(*error.problems) from None
             raise
         lease.confirm()
         output = _survey_again(destination, wanted)
@@ -88,9 +99,10 @@ def carry_out(destination: Destination, wanted: Manifest, plan: Plan, progress: 
     return output.url, Work(by_node.total(), resumed, read, engine.name, {k: n for k, n in by_node.items() if k})
 
 
-def _was_refused(error: BaseException, resumed: int) -> bool:
-    """An unfit cluster is no reason to throw away an earlier run's work."""
-    return resumed > 0 and not isinstance(error, FailedError)
+def _can_resume(error: BaseException, stage: staging.Staging) -> bool:
+    if isinstance(error, RefusedError):  # an unfit cluster is no reason to throw work away
+        return bool(stage.done)
+    return isinstance(error, UnfinishedError) or not isinstance(error, FailedError)
 
 
 def _survey_again(destination: Destination, wanted: Manifest) -> Output:

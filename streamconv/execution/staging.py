@@ -28,16 +28,21 @@ class Staging:
         self.destination, self.volume, self.plan = destination, destination.volume, plan
         sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
         digest = hashlib.sha256(msgspec.msgpack.encode((__version__, output.url, plan, sizes))).hexdigest()[:24]
-        self.folder = f"{destination.work}/{digest}"
-        self.journal = Journal(self.volume, f"{destination.work}/{JOURNAL}", digest, len(tasks))
-        entries = [entry for entry in self.journal.read() if entry.plan == digest]
+        self.journal = Journal(self.volume, f"{destination.work}/{JOURNAL}", len(tasks))
+        entries = [entry for entry in self.journal.read() if entry.staging.startswith(digest)]
+        self.journal.staging = next((entry.staging for entry in reversed(entries) if entry.drafts), "")
+        entries = [entry for entry in entries if entry.staging == self.journal.staging]
         self.drafts = {path: draft for entry in entries for path, draft in entry.drafts.items()}
         self.done: dict[int, Done] = {number: done for entry in entries for number, done in entry.done.items()}
         # A run that was killed while it published has committed some drafts already.
         self.committed = frozenset(path for path, draft in self.drafts.items() if not self.volume.is_draft(draft))
         was_publishing = len(self.done) == len(tasks) and output.is_of(wanted) and self.committed <= output.files.keys()
         if len(self.drafts) < len(plan.files) or (self.committed and not was_publishing):
-            self._begin(output.url)
+            self._begin(output.url, digest)
+
+    @property
+    def folder(self) -> str:
+        return f"{self.destination.work}/{self.journal.staging}"
 
     def publish(self, manifest: Manifest, output: Output) -> None:
         work, volume = self.destination.work, self.volume
@@ -51,23 +56,24 @@ class Staging:
         for path in sorted(self.drafts.keys() - self.committed, key=lambda path: (path == self.plan.entry, path)):
             volume.commit(self.drafts[path], f"{output.url}/{path}")
 
-    def _begin(self, url: str) -> None:
+    def _begin(self, url: str, digest: str) -> None:
         clear(self.destination)
+        self.journal.staging = f"{digest}-{os.urandom(6).hex()}"
         self.done, self.committed = {}, frozenset()
         urls = {file.path: f"{url}/{file.path}" for file in self.plan.files}
         if not self.destination.is_local:  # uploads outlive a kill, so they are announced before they exist
-            self.journal.write(Entry(self.journal.plan, urls=list(urls.values())))
+            self.journal.write(Entry(self.journal.staging, urls=list(urls.values())))
         self.drafts = {
             file.path: self.volume.draft(urls[file.path], file.size, f"{self.folder}/{file.path}")
             for file in self.plan.files
         }
-        self.journal.write(Entry(self.journal.plan, drafts=self.drafts), self.destination.work)
+        self.journal.write(Entry(self.journal.staging, drafts=self.drafts), self.destination.work)
 
 
 def clear(destination: Destination) -> None:
     """Removes all staging but the lease. The journal goes first: it must never vouch for drafts that are gone."""
     volume, work = destination.volume, destination.work
-    journal = Journal(volume, f"{work}/{JOURNAL}", "", 0)
+    journal = Journal(volume, f"{work}/{JOURNAL}", 0)
     if not destination.is_local:
         for url in {url for entry in journal.read() for url in entry.urls if url.startswith(f"{destination.url}/")}:
             volume.abandon(url)

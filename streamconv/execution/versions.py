@@ -40,7 +40,7 @@ class Versions:
         """The version that this job made or began, or else a new one."""
         for name in reversed(self.names):
             output = self._output(name)
-            if output.is_of(wanted) and not output.is_edited and (output.is_whole or not output.foreign):
+            if output.is_of(wanted) and not output.edited and (output.is_whole or not output.foreign):
                 return output
         if wanted.iteration is None:
             last = max((int(name[1:]) for name in self.names if name[1:].isdecimal()), default=0)
@@ -53,21 +53,21 @@ class Versions:
         self._record([*(other for other in self.names if other != name), name])
 
     def advance(self, keep: int) -> None:
-        """Point to the newest, then prune. A version that the user marked or added to stays, and is not counted."""
+        """Point to the newest, then prune. A version that the user marked or changed stays, and is not counted."""
         self.volume.point(f"{self.url}/{LATEST}", self.names[-1], self.work)
         kept, gone = 1, []
         for name in reversed(self.names[:-1]):
             output = self._output(name)
-            if output.foreign:
-                if KEEP not in output.foreign:
-                    log.warning("%s stays, because it holds %s.", output.url, some(output.foreign))
+            if theirs := output.foreign + output.edited:
+                if KEEP not in theirs:
+                    log.warning("%s stays, because someone added or edited %s.", output.url, some(theirs))
             elif output.is_whole and kept < keep:
                 kept += 1
             else:
                 output.withdraw(self.volume)
                 self.volume.remove(output.url, [manifests.NAME])
                 remove_if_empty(output.url)
-                gone.append(name)
+                gone += [] if self.volume.files(output.url) else [name]
         self._record([name for name in self.names if name not in gone])
 
     def _output(self, name: str) -> Output:

@@ -49,10 +49,11 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
     return Manifest(
         streamconv_version=__version__,
         job=job.content,
-        source=job.source if "://" in job.source else f"{checkpoint.url}/{checkpoint.named}".rstrip("/"),
+        source=(job.source if "://" in job.source else f"{checkpoint.url}/{checkpoint.named}").rstrip("/"),
         source_files=sources,
         iteration=checkpoint.iteration,
         dropped={},
+        checked_finite=job.check_finite,
         entry="",
         files=(),
     )

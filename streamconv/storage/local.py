@@ -13,7 +13,10 @@ from streamconv.storage.files import File, Folder
 
 
 def absolute(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+    whole = os.path.realpath(os.path.expanduser(path))
+    if re.search("[\ud800-\udfff]", whole):
+        raise RefusedError(f"The path {whole} is not UTF-8, which a manifest cannot record. Rename it.")
+    return whole
 
 
 def resolve(location: str) -> tuple[str, str]:

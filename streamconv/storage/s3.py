@@ -149,7 +149,10 @@ def _pages(url: str, **options: str) -> list[dict[str, Any]]:
 
 @functools.cache
 def _client() -> Any:
-    return boto3.Session().client("s3", config=Config(max_pool_connections=64, retries={"mode": "standard"}))
+    try:
+        return boto3.Session().client("s3", config=Config(max_pool_connections=64, retries={"mode": "standard"}))
+    except ValueError:
+        raise RefusedError("The S3 endpoint is no URL. Check AWS_ENDPOINT_URL and the AWS profile.") from None
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from streamconv.execution.lease import Lease
+from streamconv.storage.volumes import LocalVolume
 from tests.execution import rig
 from tests.models import contents
 
@@ -201,3 +203,24 @@ def test_a_stalled_run_whose_lease_was_taken_publishes_nothing(out):
     with pytest.raises(streamconv.UnfinishedError, match="Another run took over"):
         streamconv.convert(rig.source(0), out, to="hf", progress=rival)
     assert not out.exists()
+
+
+def test_a_stalled_run_does_not_vouch_for_the_drafts_of_a_later_one(out):
+    job = {"source": rig.source(1), "destination": out, **JOBS[0]}
+    assert rig.convert(job, {"kill_past": 0.9})[0] == -signal.SIGKILL
+    journal = out.parent / ".out.streamconv/journal"
+    _, *late = [path.read_bytes() for path in sorted(journal.iterdir())]
+    for other in {"dtype": "fp16"}, {}:
+        assert rig.convert(job | other, {"kill_past": 0.1})[0] == -signal.SIGKILL
+    for number, record in enumerate(late, 1000):
+        (journal / f"{number:08d}").write_bytes(record)
+    assert late and rig.convert(job)[0] == 0 and contents(out, manifest=True) == clean(1, 0)
+
+
+def test_a_lease_number_that_came_round_again_belongs_to_the_new_run(tmp_path):
+    stalled, later = (Lease(LocalVolume(), str(tmp_path), "DST") for _ in range(2))
+    stalled.take()
+    (tmp_path / "lease/0").unlink()  # a rival took over, and finished
+    later.take()
+    assert (stalled.is_held(), stalled.release(), later.is_held()) == (False, None, True)
+    later.release()

@@ -113,3 +113,23 @@ def test_a_stalled_or_diverged_trainer_does_not_look_like_success(save, tmp_path
     assert (diverged["last_run_succeeded"], diverged["iteration"]) == (0, 10)
     assert diverged["last_success_timestamp_seconds"] == stalled["last_success_timestamp_seconds"]
     assert versions(out) == ["iter_0000010"]
+
+
+def test_an_edited_version_is_never_pruned(save, out):
+    streamconv.convert(save(10), out, to="hf", keep_versions=1)
+    (out / "latest/config.json").write_text("{}")
+    streamconv.convert(save(20), out, to="hf", keep_versions=1)
+    assert (out / "iter_0000010/config.json").read_text() == "{}" and streamconv.verify(out).ok
+
+
+def test_a_file_that_nfs_keeps_for_a_reader_blocks_no_later_run(save, out):
+    streamconv.convert(save(10), out, to="hf", keep_versions=1)
+    (held := out / "iter_0000010/.nfs0001").touch()
+    for iteration in 20, 30:
+        streamconv.convert(save(iteration), out, to="hf", keep_versions=1)
+    assert list(held.parent.iterdir()) == [held]
+
+
+def test_naming_the_iteration_of_the_tracker_makes_no_second_version(save, out):
+    streamconv.convert(run := save(10), out, to="hf", keep_versions=2)
+    assert streamconv.convert(run, out, to="hf", keep_versions=2, iteration=10).status == "up-to-date"

@@ -8,12 +8,13 @@ import zlib
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import streamconv
 from streamconv.execution.devices import STAND_IN
 from streamconv.storage import pages
 from tests.execution import rig
-from tests.models import DATA, contents, edit_weights, tiny
+from tests.models import DATA, contents, edit_weights, tiny, weights
 
 
 def test_a_finished_job_says_so_and_a_changed_source_needs_overwrite(tmp_path, out, cli):
@@ -216,3 +217,49 @@ def test_network_storage_is_read_once_in_large_reads_and_never_mapped(tp, tmp_pa
     result = streamconv.convert(source, out, to="megatron", tp=tp, memory="64MiB")
     assert result.bytes_read <= 1.05 * sum(file.stat().st_size for file in source.iterdir())
     assert contents(out) == contents(tmp_path / "mapped")
+
+
+def test_another_file_of_the_same_folder_is_another_source(tmp_path, out):
+    (folder := tmp_path / "two").mkdir()
+    for number, name in enumerate("ab"):
+        save_file({"w": torch.full((2,), float(number))}, folder / f"{name}.safetensors")
+    for name in "ab":
+        streamconv.convert(folder / f"{name}.safetensors", out, to="hf", overwrite=True)
+    assert weights(out)["w"].tolist() == [1, 1]
+
+
+def test_checks_are_made_on_an_output_that_is_up_to_date(tmp_path, out, cli):
+    source = tiny("llama").copy(tmp_path / "hf")
+    edit_weights(source, lambda tensors: tensors["lm_head.weight"].fill_(torch.nan))
+    argv = "convert", source, out, "--to", "hf"
+    assert (cli(*argv).status, cli(*argv, "--verify").status) == (0, 0)
+    assert "holds a NaN" in cli(*argv, "--check-finite").err
+    (out / "model.safetensors").write_bytes((out / "model.safetensors").read_bytes()[:-1] + b"!")
+    assert "is damaged" in cli(*argv, "--verify").err
+
+
+def test_a_manifest_cannot_choose_code_to_run(tmp_path, out, cli):
+    streamconv.convert(tiny("llama").path, out, to="hf")
+    (out / "family.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    manifest = json.loads((out / "streamconv.json").read_text())
+    manifest["job"]["family"] = str(out / "family.py")
+    (out / "streamconv.json").write_text(json.dumps(manifest))
+    assert "--family" in cli("verify", out, "--source", tiny("llama").path).err and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("place", ["outputs/out/m.prom", "hf/config.json", "hf/model.safetensors", "hf", "s3://b/m"])
+def test_metrics_replace_nothing_but_metrics(place, tmp_path, refused, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = tiny("llama").copy(tmp_path / "hf")
+    before = contents(tmp_path)
+    assert place in refused(source, "--to", "hf", "--metrics-file", place) or place.startswith("outputs")
+    assert contents(tmp_path) == before
+
+
+def test_options_that_would_mislead_are_refused(out, cli):
+    streamconv.convert(source := tiny("llama").path, out, to="hf")
+    assert "--atol cannot be nan" in cli("diff", out, source, "--atol", "nan").err
+    assert "without --logits" in cli("verify", out, "--atol", 1).err
+    assert "without --source" in cli("verify", out, "--hf-config", source).err
+    assert "positive amounts" in cli("verify", out, "--ray-resources", '{"CPU": 0}').err
+    assert "not UTF-8" in cli("convert", source, out.with_name("\udcff"), "--to", "hf").err

@@ -161,3 +161,8 @@ def test_wrong_credentials_are_refused_and_not_repeated(bucket, env):
 def test_an_object_store_mounted_through_fuse_is_refused_as_a_target(refused, monkeypatch):
     monkeypatch.setattr("streamconv.storage.local.file_system", lambda path: "fuse.mountpoint-s3")
     assert "Give DST as s3://bucket/prefix" in refused(rig.source(0), "--to", "hf")
+
+
+def test_an_endpoint_that_is_no_url_is_named(env):
+    ran = rig.command("inspect", "s3://bucket/model", env=env | {"AWS_ENDPOINT_URL": "not a url"})
+    assert ran.returncode == 2 and "AWS_ENDPOINT_URL" in ran.stderr
