@@ -69,8 +69,9 @@ def save_random(checkpoint, folder, ids, world, more=""):
     return next(result for result in ranks.run(world, on_rank) if result is not None)
 
 
-def train(checkpoint, world, steps, more="", save=None, save_after=None):
+def train(checkpoint, world, steps, more="", save=None, save_after=None, observe=True):
     """The state before the first step and after each, in a form that does not depend on the layout."""
+    snapshot = _snapshot if observe else lambda *_: ({}, [])
 
     def on_rank():
         _allow_training()
@@ -87,10 +88,10 @@ def train(checkpoint, world, steps, more="", save=None, save_after=None):
         config.grad_scale_func, config.finalize_model_grads_func = optimizer.scale_loss, finalize_model_grads
         if run.ddp.overlap_grad_reduce:
             config.no_sync_func = [c.no_sync for c in chunks] if len(chunks) > 1 else chunks[0].no_sync
-        snapshots = [_snapshot(chunks, optimizer, scheduler, {})]
+        snapshots = [snapshot(chunks, optimizer, scheduler, {})]
         for step in range(1, steps + 1):
             numbers = _step(chunks, optimizer, scheduler)
-            snapshots.append(_snapshot(chunks, optimizer, scheduler, numbers))
+            snapshots.append(snapshot(chunks, optimizer, scheduler, numbers))
             if step == save_after:
                 checkpointing.save_checkpoint(global_vars.get_train_state().iteration, chunks, optimizer, scheduler, 0)
         return snapshots

@@ -1,0 +1,155 @@
+"""Times streamconv beside a parallel copy and a peer, and prints Markdown tables."""
+
+import argparse
+import compileall
+import json
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import chart
+from benchmarks import measuring as m
+from benchmarks.cases import GROUPS, LLAMA, Case
+
+STREAMCONV = [sys.executable, "-m", "streamconv"]
+COLUMNS = "Job", "GB", "Seconds", "CPU s", "MiB", "GB read", "Copy s", "x copy", "Peer s", "Peer MiB", "x faster"
+
+
+def module(name):
+    return [sys.executable, "-m", f"benchmarks.{name}"]
+
+
+class Bench:
+    def __init__(self, disk, tmpfs, seed, repeats):
+        self.disk, self.tmpfs, self.seed, self.repeats = disk, tmpfs, seed, repeats
+        self.sources, self.bars = {}, {}
+
+    def source(self, steps, size):
+        """Made on first use. Only the sources of one shape are kept, to bound the disk space."""
+        if (steps, size) in self.sources:
+            return self.sources[steps, size]
+        if len(steps) == 1:
+            m.remove(self.disk / "sources")
+            self.sources.clear()
+        before = steps[1:] and self.source(steps[:-1], size)
+        folder = self.sources[steps, size] = self.disk / "sources" / str(len(self.sources))
+        if not before:
+            m.timed([*module("synthetic"), folder, steps[0], size, self.seed])
+        elif steps[-1] == "train":
+            m.timed([*module("steps"), "train", before, folder])
+        elif steps[-1] == "compress":
+            m.timed([*module("peers"), "to_hdf5", before, folder, "compressed"])
+            shutil.copy(before / "params.yaml", folder)
+        else:
+            m.timed([*STREAMCONV, "convert", before, folder, *steps[-1].split()])
+        m.timed(["sync", *m.files(folder)])
+        return folder
+
+    def once(self, case, argv, source, size):
+        out = self.output(case)
+        m.remove(out)
+        if not case.on_disk:
+            m.touch_memory(self.tmpfs, size * 9 // 8)
+        if case.cold:
+            m.evict(source)
+        return m.timed(argv)
+
+    def output(self, case):
+        return (self.disk if case.on_disk else self.tmpfs) / "out"
+
+    def row(self, case):
+        source, out = self.source(case.source, case.size), self.output(case)
+        if "{source}" in case.job:
+            places = {"source": source, "origin": self.source(case.source[:1], case.size)}
+            argv = [*STREAMCONV, *(word.format(**places) for word in case.job.split())]
+            ours = m.median([m.timed(argv) for _ in range(self.repeats)])
+            return case.title, m.size_of(source) / 1e9, ours.wall, ours.cpu, ours.memory >> 20
+        size = json.loads(
+            m.timed([*STREAMCONV, "plan", source, *case.job.split(" --device")[0].split(), "--json"]).out
+        )["size"]
+        plain = source if case.cold else self.disk / "plain"
+        if not case.cold:
+            m.fill(plain, size)
+            m.warm(source)
+            m.warm(plain)
+        convert = [*STREAMCONV, "convert", source, out, *case.job.split(), "--json"]
+        rounds = [
+            (self.once(case, m.parallel_copy(plain, out), plain, size), self.once(case, convert, source, size))
+            for _ in range(1 if case.cold else self.repeats)
+        ]
+        copy, ours = map(m.median, zip(*rounds, strict=True))
+        read = json.loads(ours.out)["bytes_read"]
+        cells = (
+            case.title,
+            size / 1e9,
+            ours.wall,
+            ours.cpu,
+            ours.memory >> 20,
+            read / 1e9,
+            copy.wall,
+            ours.wall / copy.wall,
+        )
+        if case.peer:
+            name, *arguments = case.peer.split()
+            peer = self.once(case, [*module("peers"), name, source, out, *arguments], source, 2 * size)
+            cells += peer.wall, peer.memory >> 20, peer.wall / ours.wall
+            self.bars[case.title] = copy.wall, ours.wall, peer.wall
+        m.remove(out)
+        return cells
+
+    def engines(self):
+        case = Case("", LLAMA, "")
+        source, out = self.source(case.source, case.size), self.output(case)
+        table(("From Python", "Seconds", "GB/s once started"))
+        for title, ray in ("threads", "off"), ("Ray, private", "local"):
+            argv = [*module("steps"), "engine", source, out, ray]
+            runs = [map(float, self.once(case, argv, source, case.size).out.split()[-2:]) for _ in range(self.repeats)]
+            seconds, rate = map(statistics.median, zip(*runs, strict=True))
+            line((title, seconds, rate / 1e9))
+        m.remove(out)
+
+
+def table(columns):
+    print()
+    line(columns)
+    line(["---", *["--:"] * (len(columns) - 1)])
+
+
+def line(cells, width=0):
+    texts = [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    print("|", " | ".join(texts + [""] * (width - len(texts))), "|", flush=True)
+
+
+def main():
+    usual = [name for name in (*GROUPS, "engines") if name not in ("large", "gpu")]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", default=usual, help=f"{', '.join(usual)}; only if named: large, gpu")
+    parser.add_argument("--only", default="", help="only the jobs with this in their title")
+    parser.add_argument("--disk", help="where sources go (default: the temporary folder)")
+    parser.add_argument("--tmpfs", default="/dev/shm", help="where outputs go")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args()
+    compileall.compile_dir(Path(__file__).parents[1] / "streamconv", quiet=1)  # as an installation has it
+    print(f"Seed {options.seed}, {m.CORES} cores, medians of {options.repeats}.")
+    with tempfile.TemporaryDirectory(dir=options.disk) as disk, tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs:
+        bench = Bench(Path(disk), Path(tmpfs), options.seed, options.repeats)
+        for group in options.groups:
+            if group == "engines":
+                bench.engines()
+                continue
+            columns = COLUMNS[:5] if group == "reading" else COLUMNS
+            table(columns)
+            for case in GROUPS[group]:
+                if options.only in case.title:
+                    line(bench.row(case), len(columns))
+    if options.chart:
+        options.chart.write_text(chart.svg(bench.bars))
+
+
+if __name__ == "__main__":
+    main()
