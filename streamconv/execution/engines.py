@@ -15,7 +15,8 @@ from streamconv.execution.devices import WORKERS_PER_GPU, visible_gpus
 from streamconv.execution.worker import Done, Worker
 from streamconv.job import Job
 from streamconv.plans import Fill, Task
-from streamconv.storage import File
+from streamconv.storage import File, is_remote, local
+from streamconv.storage.remote import share_one_heap
 
 WORKER_MEMORY, LEAST_WORKER_MEMORY = 96 << 20, 16 << 20
 INTERPRETER_MEMORY = 64 << 20
@@ -117,12 +118,18 @@ class ThreadEngine:
     name = "threads"
 
     def __init__(self, job: Job) -> None:
-        self.devices: Sequence[str | None] = [None] * local_workers(job)
+        # While one thread waits for a server, another has the core. The two share one worker's memory.
+        places = [place for place in (job.source, job.destination) if not place.startswith("hf://")]
+        is_far = any(is_remote(place if "://" in place else f"{local.absolute(place)}/") for place in places if place)
+        share = 2 if is_far and not job.workers and job.device != "cuda" else 1
+        if is_far:
+            share_one_heap()
+        self.devices: Sequence[str | None] = [None] * local_workers(job) * share
         if job.device == "cuda":
             self.devices = visible_gpus()[: job.workers] * WORKERS_PER_GPU
         if job.memory:
             self.devices = self.devices[: job.memory // LEAST_WORKER_MEMORY]
-        self.memory = job.memory // len(self.devices) if job.memory else WORKER_MEMORY
+        self.memory = job.memory // len(self.devices) if job.memory else WORKER_MEMORY // share
         self.copies: dict[File, File] = {}
 
     def prepare(self, sources: Sequence[File], shared: str, rehearsal: bool = False) -> None:

@@ -15,6 +15,7 @@ from streamconv.execution.outputs import Output
 from streamconv.execution.worker import Done
 from streamconv.manifest import Manifest
 from streamconv.plans import Fill, Plan, Task
+from streamconv.storage import side_by_side
 from streamconv.storage.volumes import LocalVolume
 from streamconv.version import __version__
 
@@ -53,8 +54,9 @@ class Staging:
         # At every step the manifest that is there lists all that is there, so a rerun knows it for its own.
         output.withdraw(volume, but=self.committed)
         volume.put(f"{output.url}/{manifests.NAME}", manifest.encode(), work)
-        for path in sorted(self.drafts.keys() - self.committed, key=lambda path: (path == self.plan.entry, path)):
-            volume.commit(self.drafts[path], f"{output.url}/{path}")
+        left = self.drafts.keys() - self.committed
+        for paths in sorted(left - {self.plan.entry}), list(left & {self.plan.entry}):
+            side_by_side(lambda path: volume.commit(self.drafts[path], f"{output.url}/{path}"), paths, work)
 
     def _begin(self, url: str, digest: str) -> None:
         clear(self.destination)
@@ -63,10 +65,12 @@ class Staging:
         urls = {file.path: f"{url}/{file.path}" for file in self.plan.files}
         if not self.destination.is_local:  # uploads outlive a kill, so they are announced before they exist
             self.journal.write(Entry(self.journal.staging, urls=list(urls.values())))
-        self.drafts = {
-            file.path: self.volume.draft(urls[file.path], file.size, f"{self.folder}/{file.path}")
-            for file in self.plan.files
-        }
+        drafts = side_by_side(
+            lambda file: self.volume.draft(urls[file.path], file.size, f"{self.folder}/{file.path}"),
+            self.plan.files,
+            self.folder,
+        )
+        self.drafts = dict(zip(urls, drafts, strict=True))
         self.journal.write(Entry(self.journal.staging, drafts=self.drafts), self.destination.work)
 
 

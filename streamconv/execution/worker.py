@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from streamconv.containers.extents import ALIGNMENT, Extent
 from streamconv.errors import UnfinishedError
 from streamconv.plans import Compare, Fill, Task, Window, flat_range
-from streamconv.storage import File
+from streamconv.storage import File, side_by_side
 from streamconv.storage.volumes import Write, volume_for
 from streamconv.tensors import Tensor, arithmetic, literal
 from streamconv.tensors.arrays import Arrays, TorchArrays
@@ -79,6 +79,7 @@ class Worker:
                     filler = min(pieces, key=lambda filler: filler.window.draft in _being_written)
                     filler.advance(self.evaluator, pieces.pop(filler), tile)
             self.reader.finish()
+            side_by_side(lambda filler: filler.writer.close(), fillers, task.windows[0].draft)
         return [filler.crcs for filler in fillers]
 
     def _compare(self, task: Compare) -> dict[int, float]:
@@ -113,9 +114,10 @@ class _Filler:
         self.offsets = [extent.offset for extent in window.extents]
         self.crcs = [0] * len(window.extents)
         self.write: Write = lambda data: None
+        self.writer = writers.enter_context(ExitStack())  # closing it syncs or uploads
         if window.draft:
             writer = volume_for(window.draft).writer(window.draft, window.number, window.start, window.stop)
-            self.write = writers.enter_context(writer)
+            self.write = self.writer.enter_context(writer)
 
     def pieces(self, skip: int, until: int) -> Iterator[tuple[int, Tensor, int]]:
         """For each extent in that range of the window: its index, its part, and the part's first element."""

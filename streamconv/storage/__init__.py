@@ -1,5 +1,6 @@
 """Bytes at a path or URL."""
 
-from streamconv.storage.files import Buffer, File, Folder, read_many, store_for
+from streamconv.storage.files import Buffer, File, Folder, store_for
+from streamconv.storage.remote import is_remote, read_many, side_by_side
 
-__all__ = ["Buffer", "File", "Folder", "read_many", "store_for"]
+__all__ = ["Buffer", "File", "Folder", "is_remote", "read_many", "side_by_side", "store_for"]

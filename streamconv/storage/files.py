@@ -2,7 +2,6 @@
 
 import importlib
 import io
-from collections.abc import Sequence
 from typing import Any, BinaryIO, Protocol, cast
 
 from msgspec import Struct
@@ -12,7 +11,6 @@ from streamconv.errors import RefusedError
 Buffer = bytes | bytearray | memoryview
 
 STORES = {"": "local", "hf": "hub", "s3": "s3"}
-REQUESTS_IN_FLIGHT = 16
 READ_AHEAD = 64 << 10
 
 
@@ -76,16 +74,6 @@ def store_for(url: str) -> Store:
         known = " or ".join(f"{name}://" for name in STORES if name)
         raise RefusedError(f"{scheme}:// is not a storage that streamconv knows. Give a path, {known}.")
     return cast(Store, importlib.import_module(f"streamconv.storage.{STORES[scheme]}"))
-
-
-def read_many(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
-    """Scattered reads, side by side where each one is a request."""
-    if len(ranges) < 2 or "://" not in ranges[0][0].url:
-        return [file.read(start, stop) for file, start, stop in ranges]
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
-        return list(pool.map(lambda request: File.read(*request), ranges))
 
 
 class _Stream(io.RawIOBase):

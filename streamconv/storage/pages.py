@@ -3,16 +3,14 @@
 import ctypes
 import fcntl
 import mmap
-import os
 import signal
 
 import numpy as np
 
 from streamconv.storage import local
 from streamconv.storage.files import Buffer, File
+from streamconv.storage.remote import is_remote
 
-# Elsewhere a page fault is a round trip to a server, and a file that vanishes is a SIGBUS.
-MAPPED_FILE_SYSTEMS = {"", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 # The kernel maps a page's neighbours along with it, up to a huge page of them.
 NEIGHBOURS = 2 << 20
 
@@ -30,7 +28,7 @@ class Pages:
     @staticmethod
     def of(file: File) -> "Pages | None":
         """None where plain reads are the safer or the faster way."""
-        if "://" in file.url or local.file_system(os.path.dirname(file.url)) not in MAPPED_FILE_SYSTEMS:
+        if is_remote(file.url):  # a page fault would be a round trip, and a file that vanishes a SIGBUS
             return None
         with local.opened(file) as descriptor:
             if not _hold_off_writers(descriptor):

@@ -10,6 +10,7 @@ from typing import Any
 
 from streamconv.errors import RefusedError, SourceChangedError
 from streamconv.storage.files import Buffer, File, Folder
+from streamconv.storage.remote import side_by_side
 from streamconv.storage.volumes import Write
 
 try:
@@ -80,9 +81,11 @@ def point(url: str, name: str, scratch: str) -> None:
 
 
 def remove(folder: str, paths: Sequence[str]) -> None:
-    for path in paths:
+    def delete(path: str) -> None:
         with _request(folder) as client:
             client.delete_object(**_address(f"{folder}/{path}"))
+
+    side_by_side(delete, paths, folder)
 
 
 def draft(url: str, size: int, staged_at: str) -> str:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from streamconv.storage import File, local
+from streamconv.storage import File, is_remote, local, read_many
 from streamconv.storage.pages import Pages
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.lazy import Tensor
@@ -31,8 +31,13 @@ class Reader:
         runs = _runs(tensors)
         if sum(stop - start for spans in runs.values() for start, stop in spans) > self.budget:
             return False
+        remote = [file for file in runs if isinstance(file, File) and is_remote(self.copies.get(file, file).url)]
+        ranges = [(self.copies.get(file, file), start, stop) for file in remote for start, stop in runs[file]]
+        self.bytes_read += sum(stop - start for _, start, stop in ranges)
+        fetched = map(self.arrays.upload, read_many(ranges))
         for file, spans in runs.items():
-            self.held[file] = [start for start, _ in spans], [self._load(file, *span) for span in spans]
+            loaded = [next(fetched) if file in remote else self._load(file, *span) for span in spans]
+            self.held[file] = [start for start, _ in spans], loaded
         return True
 
     def span(self, source: Source, start: int, stop: int) -> Array:
