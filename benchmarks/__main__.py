@@ -5,14 +5,14 @@ import compileall
 import json
 import random
 import shutil
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import chart
 from benchmarks import measuring as m
-from benchmarks.cases import GROUPS, LLAMA, Case
+from benchmarks.cases import GB, GROUPS, INTERFACES, LLAMA, SMOLLM2, Case
+from tests.consumers.minio import serving
 
 STREAMCONV = [sys.executable, "-m", "streamconv"]
 COLUMNS = "Job", "GB", "Seconds", "CPU s", "MiB", "GB read", "Copy s", "x copy", "Peer s", "Peer MiB", "x faster"
@@ -36,10 +36,12 @@ class Bench:
             self.sources.clear()
         before = steps[1:] and self.source(steps[:-1], size)
         folder = self.sources[steps, size] = self.disk / "sources" / str(len(self.sources))
-        if not before:
+        if steps == SMOLLM2:
+            m.timed([*STREAMCONV, "convert", steps[0], folder, "--to", "hf"])
+        elif not before:
             m.timed([*module("synthetic"), folder, steps[0], size, self.seed])
         elif steps[-1] == "train":
-            m.timed([*module("steps"), "train", before, folder])
+            m.timed([*module("training_run"), before, folder])
         elif steps[-1] == "compress":
             m.timed([*module("peers"), "to_hdf5", before, folder, "compressed"])
             shutil.copy(before / "params.yaml", folder)
@@ -100,16 +102,29 @@ class Bench:
         m.remove(out)
         return cells
 
-    def engines(self):
-        case = Case("", LLAMA, "")
+    def interfaces(self):
+        case, step = Case("", LLAMA, ""), module("interfaces")
         source, out = self.source(case.source, case.size), self.output(case)
-        table(("From Python", "Seconds", "GB/s once started"))
-        for title, ray in ("threads", "off"), ("Ray, private", "local"):
-            argv = [*module("steps"), "engine", source, out, ray]
-            runs = [map(float, self.once(case, argv, source, case.size).out.split()[-2:]) for _ in range(self.repeats)]
-            seconds, rate = map(statistics.median, zip(*runs, strict=True))
-            line((title, seconds, rate / 1e9))
+
+        def report(title, timing):
+            seconds, rate = map(float, timing.out.split()[-2:])
+            line((title, seconds, rate / 1e9, timing.memory >> 20))
+
+        table(("Llama to TP4 x PP2, from Python", "Seconds", "GB/s once started", "MiB"))
+        for title, (name, value) in INTERFACES.items():
+            runs = [self.once(case, [*step, name, source, out, value], source, 0) for _ in range(self.repeats)]
+            report(title, sorted(runs, key=lambda timing: float(timing.out.split()[-1]))[len(runs) // 2])
         m.remove(out)
+        with serving(self.tmpfs / "minio") as env:
+            m.timed([*step, "upload", self.source(LLAMA, GB), "s3://bucket/source"], env)
+            for delay in 0, 0.05:
+                m.touch_memory(self.tmpfs, 2 * GB)
+                timing = m.timed([*step, "s3", "s3://bucket/source", f"s3://bucket/{delay}", delay], env)
+                report(f"1 GB, MinIO to MinIO, {delay * 1000:g} ms added", timing)
+        m.remove(self.tmpfs / "minio")
+        table(("Tasks that do nothing", "Tasks a second"))
+        for title, ray in ("Threads", "off"), ("Ray", "local"):
+            line((title, round(float(m.timed([*step, "driver", ray]).out.split()[-1]))))
 
 
 def table(columns):
@@ -124,7 +139,7 @@ def line(cells, width=0):
 
 
 def main():
-    usual = [name for name in (*GROUPS, "engines") if name not in ("large", "gpu")]
+    usual = [name for name in (*GROUPS, "interfaces") if name not in ("large", "gpu")]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", default=usual, help=f"{', '.join(usual)}; only if named: large, gpu")
     parser.add_argument("--only", default="", help="only the jobs with this in their title")
@@ -139,8 +154,8 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.disk) as disk, tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs:
         bench = Bench(Path(disk), Path(tmpfs), options.seed, options.repeats)
         for group in options.groups:
-            if group == "engines":
-                bench.engines()
+            if group == "interfaces":
+                bench.interfaces()
                 continue
             columns = COLUMNS[:5] if group == "reading" else COLUMNS
             table(columns)

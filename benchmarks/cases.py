@@ -20,6 +20,7 @@ class Case:
 
 
 OPT, LLAMA, MPT = ("opt-4gb",), ("llama",), ("mpt",)
+SMOLLM2 = ("hf://HuggingFaceTB/SmolLM2-135M-Instruct",)
 RANKS, DIST, CEREBRAS = (*LLAMA, TP4_PP2), (*LLAMA, "--to megatron-dist"), (*MPT, "--to cerebras-2.2")
 GROUPS = {
     "moves": [
@@ -49,6 +50,7 @@ GROUPS = {
         Case("MPT, LZ4 tiles to hf", (*CEREBRAS, "compress"), "--to hf", "from_hdf5"),
     ],
     "sizes": [
+        Case("SmolLM2-135M, TP3 x PP2", SMOLLM2, "--to megatron --tp 3 --pp 2", "to_ranks 3 2"),
         Case("Llama, 0.1 GB, TP4 x PP2", LLAMA, TP4_PP2, "to_ranks 4 2", GB // 10),
         Case("Llama, 0.4 GB, TP4 x PP2", LLAMA, TP4_PP2, "to_ranks 4 2", GB * 4 // 10),
         Case("One tensor, hf to hf", ("one-tensor",), "--to hf", size=2 * GB),
@@ -71,4 +73,10 @@ GROUPS = {
         )
         for device in ("cpu", "cuda")
     ],
+}
+INTERFACES = {
+    "Threads": ("engine", "off"),
+    "Ray, with its start-up": ("engine", "local"),
+    "As on network storage": ("network", 0),
+    "As on network storage, 5 ms added": ("network", 0.005),
 }

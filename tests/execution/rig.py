@@ -4,13 +4,13 @@ import functools
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from tests.consumers.client import consumer
+from tests.consumers.minio import free_port
 from tests.models import build
 
 ROOT = Path(__file__).parents[2]
@@ -45,12 +45,6 @@ def convert(job, fault=None, env=None):
     out, err = process.communicate(timeout=300)
     assert "Traceback" not in err, err
     return process.returncode, json.loads(out.splitlines()[-1]) if out.strip() else None, err
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @functools.cache

@@ -1,49 +1,24 @@
 """A real MinIO, on loopback."""
 
 import itertools
-import os
 import signal
-import subprocess
-import time
-import urllib.request
 
 import boto3
 import pytest
 
 import streamconv
-from tests.consumers import environments
+from tests.consumers.minio import KEY, SECRET, serving
 from tests.execution import rig
 from tests.models import DATA, contents
 
 pytestmark = pytest.mark.xdist_group("s3")
-KEY, SECRET = "test-access-key", "test-secret-key"
 buckets = itertools.count()
 
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
-    address, folder = f"127.0.0.1:{rig.free_port()}", tmp_path_factory.mktemp("minio")
-    settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
-    settings |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
-    argv = [environments.minio(), "server", "--quiet", "--address", address, folder / "data"]
-    server = subprocess.Popen(argv, env=os.environ | settings)
-    try:
-        for _ in range(300):
-            try:
-                urllib.request.urlopen(f"http://{address}/minio/health/cluster", timeout=5).close()
-                break
-            except OSError:
-                time.sleep(0.1)
-        yield {
-            "AWS_ENDPOINT_URL": f"http://{address}",
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-    finally:
-        server.kill()
-        server.wait()
+    with serving(tmp_path_factory.mktemp("minio")) as env:
+        yield env
 
 
 class Bucket:

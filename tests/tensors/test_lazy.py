@@ -15,7 +15,8 @@ from streamconv.tensors.reading import Reader
 from tests.eager import lazy, raw
 
 FLOATS = [DType.F16, DType.BF16, DType.F32]
-libraries = pytest.mark.parametrize("arrays", [Arrays(), TorchArrays("cpu")], ids=["numpy", "torch"])
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+libraries = pytest.mark.parametrize("arrays", [Arrays(), TorchArrays(DEVICE)], ids=["numpy", "torch"])
 
 
 def evaluate(tensor, arrays, tile=1 << 20, budget=1 << 20):
