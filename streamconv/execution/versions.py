@@ -1,6 +1,8 @@
 """`--keep-versions`: a folder under DST for each output, and `latest`, which always names a whole one."""
 
 import logging
+import os
+import re
 from itertools import count
 
 import msgspec
@@ -35,6 +37,8 @@ class Versions:
                 f"{url} holds {some(foreign)}, which is no version. Move that away, or choose another DST."
             )
         self.names = [name for name in names if name in present - {INDEX, LATEST}]
+        # A run that was killed while it pruned leaves folders with no file.
+        self.emptied = [name for name in names if name not in present and re.fullmatch(r"(v|iter_)[\d-]+", name)]
 
     def output_for(self, wanted: Manifest) -> Output:
         """The version that this job made or began, or else a new one."""
@@ -66,7 +70,7 @@ class Versions:
             else:
                 output.withdraw(self.volume)
                 self.volume.remove(output.url, [manifests.NAME])
-                remove_if_empty(output.url)
+                _remove_empty_folders(output.url)
                 gone += [] if self.volume.files(output.url) else [name]
         self._record([name for name in self.names if name not in gone])
 
@@ -74,6 +78,13 @@ class Versions:
         return Output.at(self.volume, f"{self.url}/{name}")
 
     def _record(self, names: list[str]) -> None:
+        while self.emptied:
+            _remove_empty_folders(f"{self.url}/{self.emptied.pop()}")
         if names != self.names:
             self.volume.put(f"{self.url}/{INDEX}", msgspec.json.encode(Index(names)), self.work)
         self.names = names
+
+
+def _remove_empty_folders(url: str) -> None:
+    for folder, _, _ in os.walk(url, topdown=False):
+        remove_if_empty(folder)

@@ -133,3 +133,12 @@ def test_a_file_that_nfs_keeps_for_a_reader_blocks_no_later_run(save, out):
 def test_naming_the_iteration_of_the_tracker_makes_no_second_version(save, out):
     streamconv.convert(run := save(10), out, to="hf", keep_versions=2)
     assert streamconv.convert(run, out, to="hf", keep_versions=2, iteration=10).status == "up-to-date"
+
+
+def test_the_empty_folders_of_an_interrupted_pruning_go(save, out):
+    for iteration in 10, 20:
+        streamconv.convert(run := save(iteration), out, to="megatron", keep_versions=2)
+    for path in [path for path in (out / "iter_0000010").rglob("*") if path.is_file()]:
+        path.unlink()
+    streamconv.convert(run, out, to="megatron", keep_versions=2)
+    assert versions(out) == ["iter_0000020"]
