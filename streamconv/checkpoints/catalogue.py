@@ -51,7 +51,6 @@ _MCORE_FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
     *("deepseek_v3", "kimi_k2", "opt", "gpt2"),
 )
-_IN_MEGATRON = "loaded strictly by megatron-core, logits compared with transformers"
 
 FORMATS = {
     format.name: format
@@ -65,23 +64,20 @@ FORMATS = {
             writer="hf.writing",
             options=("max_shard_size", "hf_class", "config_only"),
         ),
-        Format(
-            name="megatron",
-            description="Megatron Core, a file for each rank",
-            proof=_IN_MEGATRON,
-            families=_MCORE_FAMILIES,
-            reader="megatron.reading",
-            writer="megatron.writing",
-            options=_MCORE,
-        ),
-        Format(
-            name="megatron-dist",
-            description="Megatron Core torch_dist, which loads at any layout",
-            proof=_IN_MEGATRON,
-            families=_MCORE_FAMILIES,
-            reader="megatron.reading",
-            writer="megatron.writing",
-            options=_MCORE,
+        *(
+            Format(
+                name=name,
+                description=description,
+                proof="loaded strictly by megatron-core, logits compared with transformers",
+                families=_MCORE_FAMILIES,
+                reader="megatron.reading",
+                writer="megatron.writing",
+                options=_MCORE,
+            )
+            for name, description in (
+                ("megatron", "Megatron Core, a file for each rank"),
+                ("megatron-dist", "Megatron Core torch_dist, which loads at any layout"),
+            )
         ),
         Format(
             name="megatron-legacy",

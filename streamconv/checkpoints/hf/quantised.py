@@ -40,8 +40,8 @@ def without_scheme(config: dict[str, Any] | None, ledger: Ledger) -> dict[str, A
 
 def resolve(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[str, Any] | None:
     """With --dtype, makes one tensor of each weight and its scale. Returns the config that then holds."""
-    is_plain = all(tensor.dtype.is_float and not tensor.dtype.is_quantised for tensor in ledger.stock.values())
-    if job.hf_config and ledger.stock and is_plain:
+    types = {tensor.dtype for tensor in ledger.stock.values()} if job.hf_config else set()
+    if types and all(dtype.is_float and not dtype.is_quantised for dtype in types):
         config = without_scheme(config, ledger)
     method = scheme(config, ledger)
     if method is None:

@@ -64,14 +64,11 @@ def architecture(
     args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, ledger: Ledger
 ) -> tuple[Architecture, Args, dict[str, Any] | None]:
     """Also returns the args, completed from run_config.yaml, and the Hugging Face config."""
-    told = {f"the args in {checkpoint.url}": args}
+    beside = {}
     if RUN_CONFIG in checkpoint.files:
-        told[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG])
-        told[next(iter(told))] = args = (
-            (from_file if not args else {})
-            | args
-            | {key: from_file[key] for key in (ACTIVATION,) if from_file.get(key)}
-        )
+        beside[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG])
+        args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
+    told = {f"the args in {checkpoint.url}": args} | beside
     config = quantised.without_scheme(companions.read_config(checkpoint), ledger)
     family = family_choice.of_config(config, job)
     if config is not None and job.to == "hf":
