@@ -9,7 +9,7 @@ from streamconv.execution.driver import source_files
 from streamconv.execution.engines import memory_needed
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
-from streamconv.model.model import Model
+from streamconv.model.model import Model, elements_by_dtype
 from streamconv.planning.planner import Planned
 from streamconv.tensors import Tensor
 
@@ -45,9 +45,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def of(checkpoint: Checkpoint, model: Model, notes: tuple[str, ...] = (), tensors: bool = False) -> "Inspection":
-        sizes: dict[str, int] = {}
-        for tensor in model.tensors.values():
-            sizes[str(tensor.dtype)] = sizes.get(str(tensor.dtype), 0) + tensor.nbytes
+        counts = elements_by_dtype(model.tensors.values())
         model_type = (model.config or {}).get("model_type")
         return Inspection(
             source=checkpoint.url,
@@ -56,8 +54,8 @@ class Inspection(Struct, frozen=True, kw_only=True):
             architecture=model.architecture,
             layout=model.layout,
             iteration=checkpoint.iteration,
-            parameters=sum(tensor.numel for tensor in model.tensors.values()),
-            bytes_by_dtype=sizes,
+            parameters=counts.total(),
+            bytes_by_dtype={str(dtype): count * dtype.size for dtype, count in counts.items()},
             tensor_count=len(model.tensors),
             notes=notes,
             tensors=tuple(TensorInfo.of(str(role), tensor) for role, tensor in model.tensors.items() if tensors),

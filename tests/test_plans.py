@@ -16,7 +16,7 @@ from safetensors.torch import load
 from torch.distributed import checkpoint
 
 from benchmarks import synthetic
-from streamconv.containers import dcp, safetensors, torch_save
+from streamconv.containers import dcp_writing, safetensors, torch_save
 from streamconv.containers.extents import ALIGNMENT
 from streamconv.execution.driver import drive, file_records
 from streamconv.execution.engines import ThreadEngine
@@ -72,10 +72,12 @@ def test_any_cut_gives_files_that_torch_zipfile_and_safetensors_load(tmp_path_fa
 
 @pytest.mark.parametrize("task_size", [1, 1 << 19])
 def test_chunks_of_a_distributed_checkpoint_lie_within_tasks_and_torch_loads_them(task_size, tmp_path, monkeypatch):
-    monkeypatch.setattr(dcp, "LARGEST_CHUNK", 50_000)
-    monkeypatch.setattr(dcp, "SHORTEST_RUN", 100_000)
+    monkeypatch.setattr(dcp_writing, "LARGEST_CHUNK", 50_000)
+    monkeypatch.setattr(dcp_writing, "SHORTEST_RUN", 100_000)
     whole = torch.randn(3, 1001, 257)
-    layouts, metadata = dcp.lay_out([c for n in range(3) for c in dcp.chunks_of("w", (3,), (n,), lazy(whole[n]))], {})
+    layouts, metadata = dcp_writing.lay_out(
+        [c for n in range(3) for c in dcp_writing.chunks_of("w", (3,), (n,), lazy(whole[n]))], {}
+    )
     files = [OutputFile(path, extents, cuts=cuts) for path, (extents, cuts) in layouts.items()]
     plan = Plan((*files, OutputFile.of(".metadata", metadata)))
     assert not any(window.is_late for task in cut(plan, Parts(), task_size) for window in task.windows)

@@ -6,7 +6,7 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.hf import shards
 from streamconv.checkpoints.locating import Checkpoint
-from streamconv.containers import pickles
+from streamconv.containers import unpickling
 from streamconv.containers.damage import LARGEST_PICKLE, counts, parsing, require_at_most
 from streamconv.errors import RefusedError
 from streamconv.job import Job
@@ -80,7 +80,7 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
 def _config(file: File) -> dict[str, Any]:
     with parsing(file, "file of MEGA arguments"):
         require_at_most(file.size, LARGEST_PICKLE, "bytes")
-        saved = pickles.loads(file.read())[0]
+        saved = unpickling.loads(file.read())[0]
         bag = saved["mega_args"]
         if bag.kind.module != "__main__" and bag.kind not in (("argparse", "Namespace"), ("types", "SimpleNamespace")):
             raise RefusedError(

@@ -1,37 +1,21 @@
 """PyTorch's distributed checkpoint: `.metadata`, and files of chunks that are each a whole `torch.save` zip."""
 
-import functools
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from streamconv.containers import pickles, torch_save
+from streamconv.containers import torch_save, unpickling
 from streamconv.containers.damage import LARGEST_PICKLE, MOST_TENSORS, counts, parsing, require_at_most
-from streamconv.containers.extents import ALIGNMENT, Extent, Extents
-from streamconv.containers.pickles import Global, Record, Spelt
-from streamconv.containers.zips import DATA_ALIGNMENT
+from streamconv.containers.extents import ALIGNMENT
 from streamconv.errors import RefusedError
 from streamconv.storage import File, read_many
 from streamconv.tensors import DType, Shape, Tensor, View, concat, zeros
 
 METADATA = ".metadata"
-# A chunk's directory holds the CRC of its data, so a chunk lies within one task. Tasks meet between runs of chunks.
-LARGEST_CHUNK, SHORTEST_RUN = 32 << 20, 8 << 20
-FEWEST_FILES, FILE_SIZE = 4, 4 << 30
-_MODULE = "torch.distributed.checkpoint.metadata"
-
-
-class Chunk(NamedTuple):
-    """The box of the tensor `key`, whose whole shape is `shape`, that starts at `offsets`."""
-
-    key: str
-    shape: Shape
-    offsets: Shape
-    tensor: Tensor
 
 
 class Location(NamedTuple):
@@ -54,7 +38,7 @@ class Index:
         self._heads: dict[tuple[Shape, DType, int], tuple[bytes, View]] = {}
         with parsing(self.metadata, "DCP metadata file"):
             require_at_most(self.metadata.size, LARGEST_PICKLE, "bytes")
-            ends = self._parse(pickles.loads(self.metadata.read())[0].state)
+            ends = self._parse(unpickling.loads(self.metadata.read())[0].state)
         problems = []
         for path, end in sorted(ends.items()):
             if path not in files:
@@ -88,8 +72,8 @@ class Index:
             if info.get("transform_descriptors"):
                 raise RefusedError(f"{self.metadata.url} lists compressed chunks. Save it without stream extensions.")
             start, length = counts([info["offset"], info["length"]])
-            path = pickles.text(info["relative_path"])
-            places[pickles.text(index.state["fqn"]), offsets and counts(offsets)] = Location(
+            path = unpickling.text(info["relative_path"])
+            places[unpickling.text(index.state["fqn"]), offsets and counts(offsets)] = Location(
                 path, start, start + length
             )
             ends[path] = max(ends.get(path, 0), start + length)
@@ -102,7 +86,7 @@ class Index:
             self.paths = {key: tuple(map(str, path)) for key, path in plain.items() if path}
         chunks = 0
         for name, record in metadata["state_dict_metadata"].items():
-            key = pickles.text(name)
+            key = unpickling.text(name)
             if record.kind.name == "BytesStorageMetadata":
                 self.objects[key] = places[key, None]
                 continue
@@ -156,85 +140,3 @@ def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Ten
         for n in range(bisect_left(edges, start), bisect_left(edges, start + tensor.shape[axis])):
             slabs[n].append((offsets, tensor.narrow(axis, edges[n] - start, edges[n + 1] - start)))
     return concat([_tile(shape, slab, (*corner, edge)) for edge, slab in zip(edges, slabs, strict=False)], axis)
-
-
-def chunks_of(key: str, stack: Shape, index: Shape, tensor: Tensor) -> Iterator[Chunk]:
-    """`tensor` is at `index` along the leading axes `stack` of the tensor `key`."""
-    rows = tensor.shape[0]
-    count = -(-tensor.nbytes // LARGEST_CHUNK)
-    step = -(-rows // count)
-    for start in range(0, rows, step):
-        part = tensor.narrow(0, start, min(start + step, rows))
-        offsets = (*index, start) + (0,) * (len(tensor.shape) - 1)
-        yield Chunk(key, stack + tensor.shape, offsets, part.reshape((1,) * len(stack) + part.shape))
-
-
-def lay_out(
-    chunks: Sequence[Chunk], objects: Collection[str]
-) -> tuple[dict[str, tuple[tuple[Extent, ...], tuple[int, ...]]], bytes]:
-    """Each file's extents and the offsets between its runs, and the metadata. Each of `objects` holds `[None]`."""
-    total = sum(chunk.tensor.nbytes for chunk in chunks)
-    count = max(FEWEST_FILES, -(-total // FILE_SIZE))
-    files: dict[str, tuple[Extents, list[int]]] = {}
-    places: list[tuple[str, Shape | None, Location]] = []
-
-    def add(number: int, key: str, offsets: Shape | None, archive: Sequence[Extent]) -> None:
-        extents, cuts = files.get(path := f"__{number}_0.distcp") or files.setdefault(path, (Extents(), [0]))
-        is_new_run = extents.size - cuts[-1] >= SHORTEST_RUN
-        extents.pad(ALIGNMENT if is_new_run else DATA_ALIGNMENT)
-        if is_new_run:
-            cuts.append(extents.size)
-        start = extents.size
-        extents.paste(archive)
-        places.append((key, offsets, Location(path, start, extents.size)))
-
-    @functools.cache
-    def around(shape: Shape, dtype: DType) -> tuple[Extent, ...]:
-        """All chunks of one shape share the bytes of their zips."""
-        return torch_save.lay_out(zeros(shape, dtype))
-
-    position = 0
-    for key, _, offsets, tensor in chunks:
-        head, data, tail = around(tensor.shape, tensor.dtype)
-        archive = head, Extent(data.offset, tensor, f"{key}{list(offsets)}"), tail
-        add((position + tensor.nbytes // 2) * count // total, key, offsets, archive)
-        position += tensor.nbytes
-    empty = torch_save.lay_out([None])
-    for number, key in enumerate(objects):
-        add(number % count, key, None, empty)
-    layouts = {path: (extents.finish(), tuple(cuts)) for path, (extents, cuts) in files.items()}
-    return layouts, pickles.dumps(_metadata(chunks, objects, places))
-
-
-def _metadata(
-    chunks: Iterable[Chunk], objects: Iterable[str], places: list[tuple[str, Shape | None, Location]]
-) -> Record:
-    @functools.cache
-    def size(values: Shape) -> Spelt:
-        return pickles.spell(Record(Global("torch", "Size"), (values,)))
-
-    entries = {key: Record.instance(_MODULE, "BytesStorageMetadata", None) for key in objects}
-    dtypes: dict[str, DType] = {}
-    for key, shape, offsets, tensor in chunks:
-        if dtypes.setdefault(key, tensor.dtype) is not tensor.dtype:
-            raise RefusedError(f"{key} holds all layers, and they are {dtypes[key]} and {tensor.dtype}. Give --dtype.")
-        if key not in entries:
-            strided = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
-            contiguous = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
-            state = Global("torch", tensor.dtype.value), strided, False, contiguous, False
-            fields = {
-                "properties": Record.instance(_MODULE, "TensorProperties", state),
-                "size": size(shape),
-                "chunks": [],
-            }
-            entries[key] = Record.instance(_MODULE, "TensorStorageMetadata", fields)
-        box = {"offsets": size(offsets), "sizes": size(tensor.shape)}
-        entries[key].state["chunks"].append(Record.instance(_MODULE, "ChunkStorageMetadata", box))
-    storage = {}
-    for key, corner, (path, start, stop) in places:
-        index = {"fqn": key, "index": None, "offset": None if corner is None else size(corner)}
-        info = {"relative_path": path, "offset": start, "length": stop - start}
-        where = Record.instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", info)
-        storage[Record.instance(_MODULE, "MetadataIndex", index)] = where
-    fields = {"state_dict_metadata": entries, "planner_data": None, "storage_data": storage, "storage_meta": None}
-    return Record.instance(_MODULE, "Metadata", fields | {"version": "1.0.0"})

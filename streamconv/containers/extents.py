@@ -41,13 +41,12 @@ class Extents:
         self._bytes = bytearray()
         self._seals: list[tuple[int, int]] = []
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | bytearray, seals: Sequence[tuple[int, int]] = ()) -> None:
+        """A seal's position counts from the start of `data`."""
+        if seals:
+            self._seals += [(len(self._bytes) + position, offset) for position, offset in seals]
         self._bytes += data
         self.size += len(data)
-
-    def write_crc_of(self, offset: int) -> None:
-        self._seals.append((len(self._bytes), offset))
-        self.write(bytes(4))
 
     def place(self, tensor: Tensor, name: str) -> None:
         self.flush()
@@ -63,7 +62,7 @@ class Extents:
         self.flush()
         base = self.size
         for extent in extents:
-            seals = tuple([(position, base + offset) for position, offset in extent.seals])
+            seals = extent.seals and tuple([(position, base + offset) for position, offset in extent.seals])
             self._done.append(Extent(base + extent.offset, extent.tensor, extent.name, seals))
         self.size += extents[-1].end
 

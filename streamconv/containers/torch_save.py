@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from streamconv.containers import pickles, zips
+from streamconv.containers import pickles, unpickling, zips
 from streamconv.containers.damage import (
     DEEPEST_NESTING,
     LARGEST_PICKLE,
@@ -86,23 +86,23 @@ def _read_zip(file: File, start: int, stop: int) -> tuple[Any, int, Storages]:
         raise ValueError("it was saved on a big-endian machine")
     first, last = members["data.pkl"]
     require_at_most(last - first, LARGEST_PICKLE, "bytes of pickle")
-    tree, _ = pickles.loads(file.read(first, last))
+    tree, _ = unpickling.loads(file.read(first, last))
     return tree, last - first, {name.removeprefix("data/"): span for name, span in members.items()}
 
 
 def _read_flat(file: File, start: int) -> tuple[Any, int, Storages]:
     """Five pickles, of which the last lists the storages; then each storage after its count of elements."""
-    if pickles.loads(file.read(start, start + 64))[0] != FLAT_MAGIC:
+    if unpickling.loads(file.read(start, start + 64))[0] != FLAT_MAGIC:
         raise ValueError("torch.save did not write it")
     length = 1 << 20
     while True:
         data, at, parts = file.read(start, start + length), 0, []
         try:
             for _ in range(5):
-                part, at = pickles.loads(data, at)
+                part, at = unpickling.loads(data, at)
                 parts.append(part)
             break
-        except pickles.Truncated:
+        except unpickling.Truncated:
             if len(data) < length:
                 raise
             length *= 8

@@ -11,6 +11,8 @@ from streamconv.storage import File, read_many
 from streamconv.tensors import Tensor
 
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+LOCAL_EXTRA = struct.Struct("<HHQQ2sH")  # the zip64 sizes, and torch's field of padding
+ENTRY, ENTRY_EXTRA, CRC_IN_ENTRY = struct.Struct("<4sHHHHHHIIIHHHHHII"), struct.Struct("<HHQQQ"), 16
 DATA_ALIGNMENT = 64
 ZIP64, UTF8, SIZES_FOLLOW, FIRST_DAY, IN_ZIP64_FIELD = 45, 0x800, 0x8, 0x21, 0xFFFF_FFFF
 
@@ -44,35 +46,29 @@ def lay_out(contents: Iterable[tuple[str, bytes | Tensor, str]]) -> tuple[Extent
 
     No byte is written twice, so a tensor's CRC, which is known only afterwards, stands in the central directory alone.
     """
-    extents, directory = Extents(), []
+    extents, entries, seals = Extents(), bytearray(), []
+    count = 0
     for member, data, name in contents:
-        path, head = member.encode(), extents.size
+        path, head, count = member.encode(), extents.size, count + 1
         known = isinstance(data, bytes)
         size, crc = (len(data), crc32(data)) if isinstance(data, bytes) else (data.nbytes, 0)
         flags = UTF8 if known else UTF8 | SIZES_FOLLOW
-        extra = struct.pack("<HHQQ", 1, 16, size * known, size * known)
-        padding = -(head + LOCAL_HEADER.size + len(path) + len(extra) + 4) % DATA_ALIGNMENT
-        extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        sizes = IN_ZIP64_FIELD, IN_ZIP64_FIELD, len(path), len(extra)
-        extents.write(LOCAL_HEADER.pack(b"PK\x03\x04", ZIP64, flags, 0, 0, FIRST_DAY, crc, *sizes) + path + extra)
-        directory.append((path, flags, head, size, crc, None if known or not size else extents.size))
+        padding = -(head + LOCAL_HEADER.size + len(path) + LOCAL_EXTRA.size) % DATA_ALIGNMENT
+        extra = LOCAL_EXTRA.pack(1, 16, size * known, size * known, b"FB", padding) + b"Z" * padding
+        shared = ZIP64, flags, 0, 0, FIRST_DAY, crc, IN_ZIP64_FIELD, IN_ZIP64_FIELD, len(path)
+        extents.write(LOCAL_HEADER.pack(b"PK\x03\x04", *shared, len(extra)) + path + extra)
         if isinstance(data, bytes):
             extents.write(data)
         else:
+            if size:
+                seals.append((len(entries) + CRC_IN_ENTRY, extents.size))
             extents.place(data, name)
             extents.write(struct.pack("<4sIQQ", b"PK\x07\x08", 0, size, size))
+        entries += ENTRY.pack(b"PK\x01\x02", ZIP64, *shared, ENTRY_EXTRA.size, 0, 0, 0, 0, IN_ZIP64_FIELD)
+        entries += path + ENTRY_EXTRA.pack(1, 24, size, size, head)
     start = extents.size
-    for path, flags, head, size, crc, tensor_offset in directory:
-        extents.write(struct.pack("<4sHHHHHH", b"PK\x01\x02", ZIP64, ZIP64, flags, 0, 0, FIRST_DAY))
-        if tensor_offset is None:
-            extents.write(struct.pack("<I", crc))
-        else:
-            extents.write_crc_of(tensor_offset)
-        extents.write(
-            struct.pack("<IIHHHHHII", IN_ZIP64_FIELD, IN_ZIP64_FIELD, len(path), 28, 0, 0, 0, 0, IN_ZIP64_FIELD)
-        )
-        extents.write(path + struct.pack("<HHQQQ", 1, 24, size, size, head))
-    end, count = extents.size, len(directory)
+    extents.write(entries, seals)
+    end = extents.size
     extents.write(struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, ZIP64, ZIP64, 0, 0, count, count, end - start, start))
     extents.write(struct.pack("<4sIQI", b"PK\x06\x07", 0, end, 1))
     short = min(count, 0xFFFF), min(count, 0xFFFF), min(end - start, IN_ZIP64_FIELD), min(start, IN_ZIP64_FIELD)

@@ -27,8 +27,7 @@ class Staging:
 
     def __init__(self, destination: Destination, output: Output, wanted: Manifest, plan: Plan, tasks: Sequence[Task]):
         self.destination, self.volume, self.plan = destination, destination.volume, plan
-        sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
-        digest = hashlib.sha256(msgspec.msgpack.encode((__version__, output.url, plan, sizes))).hexdigest()[:24]
+        digest = _digest(output.url, plan, tasks)
         self.journal = Journal(self.volume, f"{destination.work}/{JOURNAL}", len(tasks))
         entries = [entry for entry in self.journal.read() if entry.staging.startswith(digest)]
         self.journal.staging = next((entry.staging for entry in reversed(entries) if entry.drafts), "")
@@ -72,6 +71,14 @@ class Staging:
         )
         self.drafts = dict(zip(urls, drafts, strict=True))
         self.journal.write(Entry(self.journal.staging, drafts=self.drafts), self.destination.work)
+
+
+def _digest(url: str, plan: Plan, tasks: Sequence[Task]) -> str:
+    sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
+    digest = hashlib.sha256()
+    for part in __version__, url, sizes, plan.entry, plan.checks, *plan.files:
+        digest.update(msgspec.msgpack.encode(part))
+    return digest.hexdigest()[:24]
 
 
 def clear(destination: Destination) -> None:

@@ -114,13 +114,16 @@ def stand_ins(arch: Architecture) -> dict[Role, Tensor]:
     return {role: zeros(shape, DType.F32) for role, shape in arch.shapes().items()}
 
 
-def main_dtype(tensors: Iterable[Tensor]) -> DType:
-    """The float type of the most elements."""
+def elements_by_dtype(tensors: Iterable[Tensor]) -> Counter[DType]:
     counts: Counter[DType] = Counter()
     for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), tensors)).items():
-        if dtype.is_float:
-            counts[dtype] += count * prod(shape)
-    return counts.most_common(1)[0][0] if counts else DType.F32
+        counts[dtype] += count * prod(shape)
+    return counts
+
+
+def main_dtype(tensors: Iterable[Tensor]) -> DType:
+    """The float type of the most elements."""
+    return next((dtype for dtype, _ in elements_by_dtype(tensors).most_common() if dtype.is_float), DType.F32)
 
 
 def precise_roles(tensors: dict[Role, Tensor], arch: Architecture) -> frozenset[Role]:

@@ -1,5 +1,6 @@
 """How a format stores roles. A rule states that once, for weight and bias, for every layer, and for both ways."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,7 +43,7 @@ class Slot(Struct, frozen=True, gc=False):
 
     @property
     def shape(self) -> Shape:
-        rows, rest = sum(shape[0] for shape in self.shapes), self.shapes[0][1:]
+        rows, rest = sum([shape[0] for shape in self.shapes]), self.shapes[0][1:]
         shape = (self.stacked, rows // self.stacked, *rest) if self.stacked else (rows, *rest)
         return shape[::-1] if self.rule.transposed else shape
 
@@ -63,12 +64,15 @@ class Slot(Struct, frozen=True, gc=False):
 
     def pack(self, tensors: Mapping[Role, Tensor]) -> Tensor:
         parts, groups = [tensors[role] for role in self.roles], self.rule.groups
+        if len(parts) == 1 and not (self.stacked or self.rule.transposed):
+            return parts[0].reshape(self.shapes[0])
         if any(part.dtype is not parts[0].dtype for part in parts):
             names = " and ".join(f"{role} ({tensors[role].dtype})" for role in self.roles[:3])
             raise RefusedError(f"{names} become one tensor, and their dtypes differ. Give --dtype.")
-        if len(parts) > 1:
-            parts = [part.reshape((groups, part.shape[0] // groups, *part.shape[1:])) for part in parts]
-        fused = concat(parts, 1)
+        if groups > 1:
+            fused = concat([part.reshape((groups, part.shape[0] // groups, *part.shape[1:])) for part in parts], 1)
+        else:
+            fused = concat(parts)
         return _flip(fused.reshape(self.shape[::-1])) if self.rule.transposed else fused.reshape(self.shape)
 
     def unpack(self, stored: Tensor) -> dict[Role, Tensor]:
@@ -77,10 +81,11 @@ class Slot(Struct, frozen=True, gc=False):
         if len(self.roles) == 1:
             return {self.role: stored.reshape(self.shapes[0])}
         groups, rows = self.rule.groups, sum(shape[0] for shape in self.shapes)
-        grouped = stored.reshape((groups, rows // groups, *self.shapes[0][1:]))
+        axis = int(groups > 1)
+        grouped = stored.reshape((groups,) * axis + (rows // groups, *self.shapes[0][1:]))
         parts, start = {}, 0
         for role, shape in zip(self.roles, self.shapes, strict=True):
-            parts[role] = grouped.narrow(1, start, start := start + shape[0] // groups).reshape(shape)
+            parts[role] = grouped.narrow(axis, start, start := start + shape[0] // groups).reshape(shape)
         return parts
 
 
@@ -89,20 +94,19 @@ def bind(rules: Iterable[Rule], shapes: Mapping[Role, Shape], owner: str) -> lis
     by_module = {module: rule for rule in rules for module in rule.modules}
     if homeless := sorted({role.module for role in shapes} - by_module.keys()):
         raise RefusedError(f"{owner} has no place for this model's {', '.join(homeless)}.")
-    gathered: dict[tuple[Any, ...], list[Role]] = {}
+    gathered = defaultdict(list)
     for role in shapes:
-        name = by_module[role.module].name
-        gathered.setdefault((name, role.param, role.layer, role.expert if "{expert}" in name else None), []).append(
-            role
-        )
+        module, param, layer, expert = role
+        name = by_module[module].name
+        gathered[name, param, layer, expert if "{expert}" in name else None].append(role)
     slots = []
-    for (*_, expert), roles in gathered.items():
+    for (_, _, _, expert), roles in gathered.items():
         rule = by_module[roles[0].module]
         if len(roles) > 1:
             roles.sort(key=lambda role: (role.expert, rule.modules.index(role.module)))
         last = roles[-1].expert
         stacked = last + 1 if last is not None and expert is None else 0
-        slots.append(Slot(rule, tuple(roles), tuple([shapes[role] for role in roles]), stacked))
+        slots.append(Slot(rule, tuple(roles), tuple(map(shapes.__getitem__, roles)), stacked))
     return slots
 
 

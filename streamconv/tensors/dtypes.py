@@ -8,10 +8,14 @@ class DType(Enum):
 
     size: int
     storage: str | None
+    is_float: bool  # a float that means something without a scale, and so can be cast
+    is_quantised: bool
 
     def __new__(cls, torch_name: str, size: int = 0, storage: str | None = None) -> "DType":
         member = object.__new__(cls)
         member._value_, member.size, member.storage = torch_name, size, storage
+        member.is_float = "float" in torch_name and size > 1
+        member.is_quantised = "float" in torch_name and size == 1
         return member
 
     BOOL = "bool", 1, "BoolStorage"
@@ -34,15 +38,6 @@ class DType(Enum):
     F8_E5M2FNUZ = "float8_e5m2fnuz", 1
     F8_E8M0 = "float8_e8m0fnu", 1
     F4 = "float4_e2m1fn_x2", 1  # an element is a pair, as in torch
-
-    @property
-    def is_float(self) -> bool:
-        """A float that means something without a scale, and so can be cast."""
-        return self in (DType.F16, DType.BF16, DType.F32, DType.F64)
-
-    @property
-    def is_quantised(self) -> bool:
-        return self.name.startswith(("F8", "F4"))
 
     __hash__ = object.__hash__  # Enum's own is Python code, and planning hashes a dtype for each tensor
 

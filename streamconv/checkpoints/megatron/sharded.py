@@ -97,15 +97,19 @@ class Sharded:
 
     def gather(self, arch: Architecture, fetch: Callable[[Cell], Tensor | None]) -> dict[Role, Tensor]:
         """`fetch` gives the whole tensor of a cell's keys, or None to leave it out."""
-        wholes: dict[str, Tensor | None] = {}
+        found: dict[tuple[str, Shape], Tensor | None] = {}
+
+        def within(cell: Cell, position: Shape) -> Tensor | None:
+            """Remembered, since taking one layer out of a stack goes through all its experts."""
+            if (cell.keys[0], position) not in found:
+                outer = within(cell, position[:-1]) if position else fetch(cell)
+                found[cell.keys[0], position] = outer.select(position[-1]) if outer and position else outer
+            return found[cell.keys[0], position]
+
         tensors: dict[Role, Tensor] = {}
         for cell in cells(arch, self.vocab_rows, self.stacks_layers):
-            if cell.keys[0] not in wholes:
-                wholes[cell.keys[0]] = fetch(cell)
-            if (tensor := wholes[cell.keys[0]]) is not None:
-                for index in cell.position:
-                    tensor = tensor.select(index)
-                tensors |= cell.slot.unpack(tensor)
+            if tensor := within(cell, cell.position[:-1]):
+                tensors |= cell.slot.unpack(tensor.select(cell.position[-1]) if cell.position else tensor)
         return tensors
 
     def _take(self, cell: Cell) -> Tensor:

@@ -13,7 +13,7 @@ from streamconv.checkpoints.megatron.placement import Placement
 from streamconv.checkpoints.megatron.rank_files import FILE
 from streamconv.checkpoints.megatron.reading import Run
 from streamconv.checkpoints.megatron.settings import MEGATRON, Args, expert_layers
-from streamconv.containers import dcp, torch_save
+from streamconv.containers import dcp, dcp_writing, torch_save
 from streamconv.containers.documents import json_bytes
 from streamconv.containers.pickles import Global, Record
 from streamconv.errors import RefusedError
@@ -160,7 +160,7 @@ def _rank_files(model: Model, layout: Layout, folder: str, common: dict[str, Any
 
 
 def _sharded_files(model: Model, folder: str, common: dict[str, Any], own: Args) -> list[OutputFile]:
-    chunks: list[dcp.Chunk] = []
+    chunks: list[dcp_writing.Chunk] = []
     objects: dict[str, None] = {}
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
     for cell in sharded.cells(model.arch, model.vocab_rows, own.get("moe_layer_freq", 1) == 1):
@@ -170,12 +170,12 @@ def _sharded_files(model: Model, folder: str, common: dict[str, Any], own: Args)
                 chunks += [
                     chunk
                     for key in cell.keys
-                    for chunk in dcp.chunks_of(prefix + key, cell.stack, cell.position, tensor)
+                    for chunk in dcp_writing.chunks_of(prefix + key, cell.stack, cell.position, tensor)
                 ]
         shard = "_".join(".".join(map(str, numbers)) for numbers in (cell.position or (0,), cell.stack or (1,)))
         for key in cell.keys:
             objects |= {f"{name}/shard_{shard}": None for name in names.extra_states(cell.slot, key, is_te=True)}
-    layouts, metadata = dcp.lay_out(chunks, objects)
+    layouts, metadata = dcp_writing.lay_out(chunks, objects)
     return [
         *(OutputFile(f"{folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
         OutputFile.of(f"{folder}/{dcp.METADATA}", metadata),
