@@ -3,11 +3,13 @@
 import errno
 import math
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import zip_longest
 
 from msgspec import Struct
+from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from streamconv.containers.extents import ALIGNMENT, Extent
@@ -15,8 +17,9 @@ from streamconv.errors import UnfinishedError
 from streamconv.plans import Compare, Fill, Task, Window, flat_range
 from streamconv.storage import File, side_by_side
 from streamconv.storage.volumes import Write, volume_for
-from streamconv.tensors import Tensor, arithmetic, literal
+from streamconv.tensors import Literal, Tensor, arithmetic
 from streamconv.tensors.arrays import Arrays, TorchArrays
+from streamconv.tensors.cutting import stretches
 from streamconv.tensors.evaluation import TILE, Evaluator
 from streamconv.tensors.reading import Reader
 
@@ -24,6 +27,8 @@ RETRY_DELAYS = (0.1, 0.5, 2.0, 8.0)
 LASTING_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT}
 # A hint between this process's threads: two that write one file wait for each other in the kernel.
 _being_written: set[str] = set()
+
+Piece = tuple[int, Tensor]  # a stretch, after the index of its extent in the window
 
 
 class Done(Struct, frozen=True, omit_defaults=True):
@@ -73,20 +78,29 @@ class Worker:
         with ExitStack() as writers:
             fillers = [_Filler(window, writers) for window in task.windows]
             for skip in range(0, max(window.stop - window.start for window in task.windows), step):
-                pieces = {filler: list(filler.pieces(skip, skip + step)) for filler in fillers}
-                tile = self._hold([tensor for some in pieces.values() for _, tensor, _ in some])
-                while pieces:
-                    filler = min(pieces, key=lambda filler: filler.window.draft in _being_written)
-                    filler.advance(self.evaluator, pieces.pop(filler), tile)
+                pieces = {filler: filler.pieces(skip, skip + step) for filler in fillers}
+                if self._hold([tensor for some in pieces.values() for _, tensor in some]):
+                    self._advance(pieces, self.tile)
+                    continue
+                for row in zip_longest(*pieces.values()):  # a few columns of two transposed matrices span them both
+                    self._advance_piece({filler: [piece] for filler, piece in zip(pieces, row, strict=True) if piece})
             self.reader.finish()
             side_by_side(lambda filler: filler.writer.close(), fillers, task.windows[0].draft)
         return [filler.crcs for filler in fillers]
+
+    def _advance_piece(self, pieces: "dict[_Filler, list[Piece]]") -> None:
+        self._advance(pieces, self._tile_for([tensor for some in pieces.values() for _, tensor in some]))
+
+    def _advance(self, pieces: "dict[_Filler, list[Piece]]", tile: int) -> None:
+        while pieces:
+            filler = min(pieces, key=lambda filler: filler.window.draft in _being_written)
+            filler.advance(self.evaluator, pieces.pop(filler), tile)
 
     def _compare(self, task: Compare) -> dict[int, float]:
         differences: dict[int, float] = {}
         for index, left, right in task.parts:
             for sides in _in_step((left, right), self.step):
-                for pair in _in_step(sides, self._hold(sides)):
+                for pair in _in_step(sides, self._tile_for(sides)):
                     if (difference := self._difference(*pair)) is not None:
                         differences[index] = max(difference, differences.get(index, 0.0))
         self.reader.finish()
@@ -99,11 +113,14 @@ class Worker:
         largest = arithmetic.largest_difference(self.arrays, a, left.dtype, b, right.dtype)
         return math.inf if math.isnan(largest) else largest
 
-    def _hold(self, tensors: list[Tensor]) -> int:
-        """Returns the tile size. A source too scattered to hold is read anew for each tile, so those are large."""
+    def _tile_for(self, tensors: list[Tensor]) -> int:
+        """A source too scattered to hold is read anew for each tile, so those are large."""
+        return self.tile if self._hold(tensors) else self.step
+
+    def _hold(self, tensors: list[Tensor]) -> bool:
         if self.stop.is_set():
             raise StoppedError
-        return self.tile if self.reader.hold(tensors) else self.step
+        return self.reader.hold(tensors)
 
 
 class _Filler:
@@ -113,37 +130,46 @@ class _Filler:
         self.window = window
         self.offsets = [extent.offset for extent in window.extents]
         self.crcs = [0] * len(window.extents)
-        self.write: Write = lambda data: None
+        self.write: Write = lambda buffers: None
         self.writer = writers.enter_context(ExitStack())  # closing it syncs or uploads
         if window.draft:
             writer = volume_for(window.draft).writer(window.draft, window.number, window.start, window.stop)
             self.write = self.writer.enter_context(writer)
 
-    def pieces(self, skip: int, until: int) -> Iterator[tuple[int, Tensor, int]]:
-        """For each extent in that range of the window: its index, its part, and the part's first element."""
-        window = self.window
+    def pieces(self, skip: int, until: int) -> list[Piece]:
+        """The stretches in that range of the window."""
+        window, pieces = self.window, list[Piece]()
         start, stop = window.start + skip, min(window.start + until, window.stop)
-        for n in range(max(bisect_right(self.offsets, start) - 1, 0), len(self.offsets)):
+        numbers = range(max(bisect_right(self.offsets, start) - 1, 0), bisect_left(self.offsets, stop) * (start < stop))
+        for n in numbers:
             extent = window.extents[n]
-            if extent.offset >= stop or start >= stop:
-                return
-            tensor, size = extent.tensor, extent.tensor.dtype.size
-            first, last = max(start - extent.offset, 0) // size, (min(stop, extent.end) - extent.offset) // size
-            yield n, tensor if last - first == tensor.numel else flat_range(tensor, first, last), first
+            tensor = extent.tensor
+            if n == numbers[0] or n == numbers[-1]:
+                first, last = max(start - extent.offset, 0), min(stop, extent.end) - extent.offset
+                if last - first < tensor.nbytes:
+                    tensor = flat_range(tensor, first // tensor.dtype.size, last // tensor.dtype.size)
+            for stretch in stretches(tensor):
+                pieces.append((n, stretch))
+        return pieces
 
-    def advance(self, evaluator: Evaluator, pieces: list[tuple[int, Tensor, int]], tile: int) -> None:
+    def advance(self, evaluator: Evaluator, pieces: list[Piece], tile: int) -> None:
+        """Small buffers are written together, since each call hands the interpreter's lock to another thread."""
         _being_written.add(self.window.draft)
+        extents, crcs, batch, size = self.window.extents, self.crcs, [], 0
         try:
-            for n, tensor, start in pieces:
-                for data in evaluator.stream(self._sealed(n, tensor, start), tile):
-                    self.crcs[n] = crc32(data, self.crcs[n])
-                    self.write(data)
+            for n, tensor in pieces:
+                for data in evaluator.stream(self._sealed(extents[n], tensor) if extents[n].seals else tensor, tile):
+                    crcs[n] = crc32(data, crcs[n])
+                    batch.append(data)
+                    if (size := size + len(data)) >= TILE // 2:
+                        self.write(batch)
+                        batch, size = [], 0
+            self.write(batch)
         finally:
             _being_written.discard(self.window.draft)
 
-    def _sealed(self, n: int, part: Tensor, start: int) -> Tensor:
-        extent = self.window.extents[n]
-        return flat_range(literal(self._seal(extent)), start, start + part.numel) if extent.seals else part
+    def _sealed(self, extent: Extent, part: Tensor) -> Tensor:
+        return replace(part, source=Literal(self._seal(extent)))
 
     def _seal(self, extent: Extent) -> bytes:
         data = bytearray(extent.literal_bytes)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from streamconv.errors import RefusedError, SourceChangedError
-from streamconv.storage.files import Buffer, File, Folder
+from streamconv.storage.files import File, Folder
 from streamconv.storage.remote import side_by_side
 from streamconv.storage.volumes import Write
 
@@ -104,11 +104,7 @@ def is_draft(draft: str) -> bool:
 def writer(draft: str, number: int, start: int, stop: int) -> Iterator[Write]:
     """The server checks the part against the checksum that boto3 sends, and refuses one that comes after the commit."""
     part = io.BytesIO()
-
-    def write(data: Buffer) -> None:
-        part.write(data)
-
-    yield write
+    yield part.writelines
     part.seek(0)
     with _request(draft.rpartition(" ")[0]) as client:
         client.upload_part(**_upload(draft), PartNumber=number + 1, Body=part)

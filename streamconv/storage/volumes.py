@@ -2,16 +2,18 @@
 
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Protocol, cast
 
 from streamconv.errors import RefusedError
 from streamconv.storage.files import Buffer, store_for
 
-Write = Callable[[Buffer], None]
-SMALLEST_WRITE = 128 << 10  # less than this waits to go with the next
+Write = Callable[[list[Buffer]], None]
+MOST_BUFFERS = 1024  # in one call of pwritev
 
 
 class Volume(Protocol):
@@ -112,21 +114,19 @@ class LocalVolume:
         # the path is gone, and a worker that wakes up late fails.
         descriptor = os.open(draft, os.O_WRONLY)
 
-        small = bytearray()
-
-        def write(data: Buffer, may_wait: bool = True) -> None:
+        def write(buffers: list[Buffer]) -> None:
             nonlocal start
-            if may_wait and len(small) + len(data) < SMALLEST_WRITE:
-                return small.extend(data)
-            while small or data:
-                count = os.pwritev(descriptor, (small, data), start)
-                start, data = start + count, data[max(count - len(small), 0) :]
-                del small[:count]
-            return None
+            waiting = deque(buffers)
+            while waiting:
+                count = os.pwritev(descriptor, list(islice(waiting, MOST_BUFFERS)), start)
+                start += count
+                while waiting and count >= len(waiting[0]):
+                    count -= len(waiting.popleft())
+                if count:
+                    waiting[0] = waiting[0][count:]
 
         try:
             yield write
-            write(b"", may_wait=False)
             os.fsync(descriptor)
         finally:
             os.close(descriptor)

@@ -1,12 +1,16 @@
 """Float arithmetic on raw bits, with the same result on every device: nearest even, and one NaN."""
 
+from contextlib import suppress
+from math import prod
+
 import numpy as np
 
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.dtypes import FP8, DType
 
 # Elements at a time: few enough that the wide temporaries stay in the cache, enough to spare the interpreter's lock.
-BLOCK = 1 << 19
+BLOCK = 1 << 20
+MOST_TABLES = 128  # of 256 entries, that an int16 can index
 INFINITY = {DType.F16: 0x7C00, DType.BF16: 0x7F80, DType.F32: 0x7F80_0000, DType.F64: 0x7FF0 << 48}
 # These FP8 types have no infinity, or spend their last codes on it and on NaN.
 INFINITY |= {DType.F8_E4M3: 0x7F, DType.F8_E5M2: 0x7C}
@@ -27,9 +31,16 @@ def cast(arrays: Arrays, bits: Array, old: DType, new: DType) -> Array:
 
 
 def dequantise(arrays: Arrays, codes: Array, old: DType, scales: Array, scale_type: DType, new: DType) -> Array:
+    """`scales` is broadcast. Where many codes share each scale, the 256 results of each are computed and looked up."""
+    xp, count = arrays.xp, prod(scales.shape)
+    if count <= MOST_TABLES and 256 * count < prod(codes.shape):
+        with suppress(OverflowError):  # perhaps of a code that does not occur
+            table = dequantise(arrays, _every_code(arrays, old), old, scales.reshape(-1, 1), scale_type, new)
+            starts = arrays.convert(xp.arange(0, 256 * count, 256, device=arrays.device), xp.int16)
+            return arrays.look_up(table.reshape(-1), codes.view(xp.uint8) + starts.reshape(scales.shape))
     with np.errstate(all="ignore"):
         products = _to_float32(arrays, codes, old) * _to_float32(arrays, scales, scale_type)
-    return cast(arrays, products.view(arrays.xp.int32), DType.F32, new)
+    return cast(arrays, products.view(xp.int32), DType.F32, new)
 
 
 def magnitude(bits: Array, dtype: DType) -> Array:
@@ -103,7 +114,9 @@ def _fp8_values(dtype: DType) -> Array:
 def _table(arrays: Arrays, old: DType, new: DType) -> Array:
     """Every value of `old` in `new`. numpy converts fp16 one element at a time, which a look-up beats."""
     if (old, new) not in arrays.tables:
-        codes = arrays.xp.arange(1 << 8 * old.size, device=arrays.device)
-        bits = arrays.convert(codes, arrays.bits[old.size])
-        arrays.tables[old, new] = _round(arrays, _to_float32(arrays, bits, old), new)
+        arrays.tables[old, new] = _round(arrays, _to_float32(arrays, _every_code(arrays, old), old), new)
     return arrays.tables[old, new]
+
+
+def _every_code(arrays: Arrays, dtype: DType) -> Array:
+    return arrays.convert(arrays.xp.arange(1 << 8 * dtype.size, device=arrays.device), arrays.bits[dtype.size])

@@ -2,36 +2,35 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from msgspec.structs import replace
+
 from streamconv.errors import FailedError
 from streamconv.storage import Buffer
 from streamconv.tensors import arithmetic
 from streamconv.tensors.arrays import Array
-from streamconv.tensors.dtypes import DType
+from streamconv.tensors.cutting import tiles
 from streamconv.tensors.lazy import Concat, Elementwise, Finite, Merged, Scaled, Tensor, View
 from streamconv.tensors.reading import Reader
 
 # A tile is gathered, summed and written while it is still in the core's cache.
 TILE = 2 << 20
-# A transposing copy touches one cache line for each column, so it takes few columns at a time.
+# A transposing copy touches one cache line for each column, so it takes few columns at a time. They are packed first:
+# rows that lie a multiple of 4 KiB apart compete for a few sets of the cache.
 TRANSPOSE_BLOCK = 128
 
 
 class Evaluator:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.arrays = reader, reader.arrays
-        self.scratch = self.arrays.empty((TILE,), DType.U8)
 
-    def stream(self, tensor: Tensor, tile: int = TILE) -> Iterator[Buffer]:
-        """The tensor's bytes in row-major order. Each buffer is valid until the next is asked for."""
-        if len(self.scratch) < tile:
-            self.scratch = self.arrays.empty((tile,), DType.U8)
-        for part in tiles(tensor, tile):
+    def stream(self, stretch: Tensor, tile: int = TILE) -> Iterator[Buffer]:
+        """Its bytes in row-major order."""
+        for part in tiles(stretch, tile):
             if isinstance(part, View) and part.is_contiguous:
-                yield self.arrays.download(self.reader.span(part.source, part.offset, part.offset + part.nbytes))
+                yield self.reader.bytes(part.source, part.offset, part.offset + part.nbytes)
             else:
-                flat = self.scratch[: part.nbytes]
-                self._fill(part, flat.view(self.arrays.bits[part.dtype.size]).reshape(part.shape))
-                yield self.arrays.download(flat)
+                yield self.arrays.download(self.array(part))
 
     def array(self, tensor: Tensor) -> Array:
         """The bits of a tensor that is small enough to hold. Not to be written to."""
@@ -43,6 +42,8 @@ class Evaluator:
         return out
 
     def _fill(self, tensor: Tensor, out: Array) -> None:
+        if isinstance(tensor, Elementwise):
+            tensor = tensor.within_layout()
         if isinstance(tensor, View):
             self._copy(tensor, out)
         elif isinstance(tensor, Concat):
@@ -61,10 +62,11 @@ class Evaluator:
         if view.end - view.offset > self.reader.budget:  # few elements from a long span: read it in halves
             axes = range(len(view.shape))
             self._fill_halves(view, out, max(axes, key=lambda axis: view.strides[axis] * (view.shape[axis] > 1)))
-        elif len(view.shape) > 1 and view.strides[-1] > 1 and self.arrays.device == "cpu":
+        elif _is_transposed(view) and self.arrays.device == "cpu":
             source = self._strided(view)
             for start in range(0, view.shape[-1], TRANSPOSE_BLOCK):
-                out[..., start : start + TRANSPOSE_BLOCK] = source[..., start : start + TRANSPOSE_BLOCK]
+                block = np.s_[..., start : start + TRANSPOSE_BLOCK]
+                out[block] = self.arrays.xp.asarray(source[block], copy=True)
         else:
             out[...] = self._strided(view)
 
@@ -72,8 +74,14 @@ class Evaluator:
         if tensor.numel > arithmetic.BLOCK and self.arrays.device == "cpu":
             self._fill_halves(tensor, out, next(axis for axis, size in enumerate(tensor.shape) if size > 1))
         else:
-            inputs = [self.array(operand).reshape(-1) for operand in tensor.inputs]
-            out[...] = self._apply(tensor, inputs).reshape(tensor.shape)
+            out[None] = self._apply(tensor, [self._operand(operand)[None] for operand in tensor.inputs])
+
+    def _operand(self, tensor: Tensor) -> Array:
+        """A view is used where it lies, and what it repeats is left to broadcasting."""
+        if not isinstance(tensor, View) or tensor.end - tensor.offset > self.reader.budget or _is_transposed(tensor):
+            return self.array(tensor)
+        once = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+        return self._strided(replace(tensor, shape=once))
 
     def _fill_halves(self, tensor: Tensor, out: Array, axis: int) -> None:
         size = tensor.shape[axis]
@@ -101,23 +109,8 @@ def origins(tensor: Tensor) -> str:
     return " or ".join(dict.fromkeys(view.origin for view in tensor.views() if view.origin))
 
 
-def tiles(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Parts of at most `limit` bytes whose bytes, one after another, are the tensor's."""
-    size = tensor.nbytes
-    if isinstance(tensor, Merged):
-        yield from tiles(tensor.inner, limit)
-    elif isinstance(tensor, Concat) and tensor.axis == 0:
-        for part in tensor.parts:
-            yield from tiles(part, limit)
-    elif size <= limit:
-        if size:
-            yield tensor
-    elif rows := limit // (size // tensor.shape[0]):
-        for start in range(0, tensor.shape[0], rows):
-            yield tensor.narrow(0, start, min(start + rows, tensor.shape[0]))
-    else:
-        for row in range(tensor.shape[0]):
-            yield from tiles(tensor.select(row), limit)
+def _is_transposed(view: View) -> bool:
+    return len(view.shape) > 1 and view.strides[-1] > 1
 
 
 def _cut(array: Array, axis: int, start: int, stop: int) -> Array:

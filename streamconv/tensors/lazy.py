@@ -4,6 +4,7 @@ Slicing, splitting an axis and permuting are pushed down to the strides of the l
 node only, it grows with the number of stored pieces, and a slice of it names exactly the bytes that the slice needs.
 """
 
+import functools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
@@ -33,7 +34,7 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
 
-    def views(self) -> "Iterator[View]":
+    def views(self) -> "Iterable[View]":
         raise NotImplementedError
 
     def narrow(self, axis: int, start: int, stop: int) -> "Tensor":
@@ -125,15 +126,10 @@ class View(Tensor, frozen=True, gc=False):
 
     @property
     def is_contiguous(self) -> bool:
-        expected = 1
-        for axis in range(len(self.shape) - 1, -1, -1):
-            if self.shape[axis] > 1 and self.strides[axis] != expected:
-                return False
-            expected *= self.shape[axis]
-        return True
+        return _is_dense(self.shape, self.strides)
 
-    def views(self) -> "Iterator[View]":
-        yield self
+    def views(self) -> "Iterable[View]":
+        return (self,)
 
     def permute(self, order: Shape) -> "View":
         return self._with(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order))
@@ -227,7 +223,7 @@ class Merged(Tensor, frozen=True, gc=False):
     inner: Tensor
     axis: int
 
-    def views(self) -> Iterator[View]:
+    def views(self) -> Iterable[View]:
         return self.inner.views()
 
     def permute(self, order: Shape) -> Tensor:
@@ -275,6 +271,15 @@ class Elementwise(Tensor, frozen=True, gc=False):
 
     def permute(self, order: Shape) -> Tensor:
         return self._each(lambda tensor: tensor.permute(order))
+
+    def within_layout(self) -> Tensor:
+        """The same values, with the last input's outermost join or merge done after the arithmetic."""
+        last = self.inputs[-1]
+        if isinstance(last, Merged):
+            return Merged(self.shape, self.dtype, self._split(last.axis, last.inner.shape[last.axis + 1]), last.axis)
+        if isinstance(last, Concat):
+            return concat([self._narrow(last.axis, *bounds) for bounds in pairwise(last.bounds)], last.axis)
+        return self
 
     def _each(self, move: Callable[[Tensor], Tensor]) -> Tensor:
         inputs = tuple([move(tensor) for tensor in self.inputs])
@@ -329,10 +334,6 @@ def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else Concat(shape, first.dtype, tuple(parts), axis, bounds)
 
 
-def stack(tensors: Iterable[Tensor]) -> Tensor:
-    return concat(tensor.reshape((1, *tensor.shape)) for tensor in tensors)
-
-
 def stored(source: Source, offset: int, shape: Shape, dtype: DType, origin: str = "") -> View:
     return View(shape, dtype, source, offset, row_major(shape), origin)
 
@@ -349,12 +350,20 @@ def zeros(shape: Shape, dtype: DType) -> View:
     return View(shape, dtype, Literal(bytes(dtype.size)), 0, (0,) * len(shape))
 
 
+@functools.lru_cache(4096)  # a model has many tensors and few shapes
 def row_major(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
         step *= size or 1
     return tuple(reversed(strides))
+
+
+@functools.lru_cache(4096)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return all(
+        size < 2 or stride == dense for size, stride, dense in zip(shape, strides, row_major(shape), strict=True)
+    )
 
 
 def _put(values: Shape, axis: int, *new: int) -> Shape:

@@ -3,8 +3,11 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
-from streamconv.storage import File, is_remote, local, read_many
+from msgspec import Struct
+
+from streamconv.storage import Buffer, File, local, read_many
 from streamconv.storage.pages import Pages
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.lazy import Tensor
@@ -12,46 +15,67 @@ from streamconv.tensors.sources import Literal, Source
 
 # Reading across a gap this small costs less than a second read.
 SMALL_GAP = 16 << 10
+# The next columns of a transposed matrix end at most a row later, so a run is read this share further than asked.
+READ_ON = 256
 MOST_MAPS = 32  # each keeps a file descriptor
+
+
+class _Run(Struct, eq=False, gc=False):
+    """Neighbouring bytes of one source. They go to the device when they are first cut or computed on."""
+
+    source: Source
+    start: int
+    stop: int
+    data: Buffer = b""
+    array: Array = None
 
 
 class Reader:
     def __init__(self, arrays: Arrays, budget: int, copies: Mapping[File, File] | None = None) -> None:
         """`copies` maps remote files to their downloads."""
         self.arrays, self.budget, self.copies = arrays, budget, copies or {}
-        self.held: dict[Source, tuple[list[int], list[Array]]] = {}
+        self.held: dict[Source, list[_Run]] = {}
         self.maps: dict[File, Pages | None] = {}
         self.unheld = 0
         self.bytes_read = 0
 
     def hold(self, tensors: Iterable[Tensor]) -> bool:
-        """Let go of what is held and read what `tensors` need. False, and nothing read, if that is too much."""
-        self.held = {}
-        self._release()
-        runs = _runs(tensors)
-        if sum(stop - start for spans in runs.values() for start, stop in spans) > self.budget:
+        """Read what `tensors` need, and let go of all else. False, and nothing read, if that is too much."""
+        wanted = _runs(tensors)
+        found = [self._find(run.source, run.start, run.stop) for run in wanted]
+        if all(found):
+            return True
+        if _size(wanted) > self.budget:
             return False
-        remote = [file for file in runs if isinstance(file, File) and is_remote(self.copies.get(file, file).url)]
-        ranges = [(self.copies.get(file, file), start, stop) for file in remote for start, stop in runs[file]]
-        self.bytes_read += sum(stop - start for _, start, stop in ranges)
-        fetched = map(self.arrays.upload, read_many(ranges))
-        for file, spans in runs.items():
-            loaded = [next(fetched) if file in remote else self._load(file, *span) for span in spans]
-            self.held[file] = [start for start, _ in spans], loaded
+        kept = list(dict.fromkeys(filter(None, found)))
+        missing = [run for run, old in zip(wanted, found, strict=True) if not old]
+        if _size(kept) + _size(missing) > self.budget:
+            kept, missing = [], wanted
+        del found  # before the next runs are read
+        self._release()
+        for run in kept:
+            self._map(run)
+        for run in missing:
+            if isinstance(run.source, File):
+                run.stop = min(run.stop + (run.stop - run.start) // READ_ON, run.source.size)
+        self._load(missing)
+        for run in sorted(kept + missing, key=_START):
+            self.held.setdefault(run.source, []).append(run)
         return True
 
-    def span(self, source: Source, start: int, stop: int) -> Array:
+    def bytes(self, source: Source, start: int, stop: int) -> Buffer:
         if isinstance(source, Literal):
-            return self.arrays.upload(source.read(start, stop))
-        if source in self.held:
-            starts, runs = self.held[source]
-            n = bisect_right(starts, start) - 1
-            if n >= 0 and stop <= starts[n] + len(runs[n]):
-                return runs[n][start - starts[n] : stop - starts[n]]
-        if self.unheld + stop - start > self.budget:
-            self._release()
-        self.unheld += stop - start
-        return self._load(source, start, stop)
+            return source.read(start, stop)
+        run = self._find(source, start, stop) or self._read_unheld(source, start, stop)
+        return run.data[start - run.start : stop - run.start]
+
+    def span(self, source: Source, start: int, stop: int) -> Array:
+        """The same bytes, on the device."""
+        if not (run := self._find(source, start, stop)):
+            return self.arrays.upload(self.bytes(source, start, stop))
+        if run.array is None:
+            run.array = self.arrays.upload(run.data)
+        return run.array[start - run.start : stop - run.start]
 
     def finish(self) -> None:
         """Let go, and prove that what was read was still the planned version: a map shows later writes."""
@@ -59,41 +83,72 @@ class Reader:
         while self.maps:
             self._forget(next(iter(self.maps)))
 
+    def _find(self, source: Source, start: int, stop: int) -> _Run | None:
+        runs = self.held.get(source, ())
+        after = bisect_right(runs, start, key=_START)
+        return runs[after - 1] if after and stop <= runs[after - 1].stop else None
+
+    def _read_unheld(self, source: Source, start: int, stop: int) -> _Run:
+        if self.held or self.unheld + stop - start > self.budget:
+            self._release()
+        self.unheld += stop - start
+        self._load([run := _Run(source, start, stop)])
+        return run
+
     def _release(self) -> None:
-        self.unheld = 0
+        self.held, self.unheld = {}, 0
         for pages in filter(None, self.maps.values()):
             pages.release()
 
-    def _load(self, source: Source, start: int, stop: int) -> Array:
-        self.bytes_read += stop - start
-        if not isinstance(source, File):
-            return self.arrays.upload(source.read(start, stop))
-        file = self.copies.get(source, source)
+    def _load(self, runs: list[_Run]) -> None:
+        self.bytes_read += _size(runs)
+        unmapped = []
+        for run in runs:
+            if not isinstance(run.source, File):
+                run.data = memoryview(run.source.read(run.start, run.stop))
+            elif not self._map(run):
+                unmapped.append((run, self.copies.get(run.source, run.source)))
+        fetched = read_many([(file, run.start, run.stop) for run, file in unmapped])
+        for (run, _), data in zip(unmapped, fetched, strict=True):
+            run.data = memoryview(data)
+
+    def _map(self, run: _Run) -> bool:
+        if not isinstance(run.source, File):
+            return False
+        file = self.copies.get(run.source, run.source)
         if file not in self.maps:
             if len(self.maps) == MOST_MAPS:
                 self._forget(next(iter(self.maps)))
             self.maps[file] = Pages.of(file)
-        pages = self.maps[file]
-        return self.arrays.upload(pages.load(start, stop) if pages else file.read(start, stop))
+        if pages := self.maps[file]:
+            run.data = pages.load(run.start, run.stop)
+        return bool(pages)
 
     def _forget(self, file: File) -> None:
         if self.maps.pop(file):
             local.require_unchanged(file)
 
 
-def _runs(tensors: Iterable[Tensor]) -> dict[Source, list[list[int]]]:
+_START = attrgetter("start")
+
+
+def _size(runs: list[_Run]) -> int:
+    return sum([run.stop - run.start for run in runs])
+
+
+def _runs(tensors: Iterable[Tensor]) -> list[_Run]:
     spans = defaultdict(list)
     for tensor in tensors:
         for view in tensor.views():
             if not isinstance(view.source, Literal):
-                spans[view.source].append([view.offset, view.end])
-    runs: dict[Source, list[list[int]]] = {}
-    for file, wanted in spans.items():
+                spans[view.source].append((view.offset, view.end))
+    runs = []
+    for source, wanted in spans.items():
         wanted.sort()
-        merged = runs[file] = wanted[:1]
-        for span in wanted[1:]:
-            if span[0] <= merged[-1][1] + SMALL_GAP:
-                merged[-1][1] = max(merged[-1][1], span[1])
-            else:
-                merged.append(span)
+        runs.append(run := _Run(source, *wanted[0]))
+        for start, stop in wanted:
+            if start > run.stop + SMALL_GAP:
+                runs.append(run := _Run(source, start, stop))
+            elif stop > run.stop:
+                run.stop = stop
     return runs

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamconv.errors import FailedError
-from streamconv.tensors import DType, Literal, concat, stored, zeros
+from streamconv.tensors import DType, Literal, concat, cutting, stored, zeros
 from streamconv.tensors.arrays import Arrays, TorchArrays
 from streamconv.tensors.evaluation import Evaluator
 from streamconv.tensors.reading import Reader
@@ -20,7 +20,8 @@ libraries = pytest.mark.parametrize("arrays", [Arrays(), TorchArrays(DEVICE)], i
 
 
 def evaluate(tensor, arrays, tile=1 << 20, budget=1 << 20):
-    return b"".join(bytes(part) for part in Evaluator(Reader(arrays, budget)).stream(tensor, tile))
+    evaluator = Evaluator(Reader(arrays, budget))
+    return b"".join(data for stretch in cutting.stretches(tensor) for data in evaluator.stream(stretch, tile))
 
 
 @st.composite
