@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from streamconv.storage import huge_pages
+
 CORES = len(os.sched_getaffinity(0))
 BLOCK = os.urandom(1 << 22)
 
@@ -84,7 +86,14 @@ def evict(folder):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def touch_memory(tmpfs, size):
-    """A virtual machine hands idle pages back to its host, and whoever touches them next runs three times slower."""
-    fill(tmpfs / "touched", size)
-    remove(tmpfs / "touched")
+def touch_memory(tmpfs, size, huge):
+    """A virtual machine hands idle pages back to its host, and whoever touches them next runs three times slower.
+
+    `huge` is the kind of page that the next process writes to.
+    """
+    if not huge:
+        fill(tmpfs / "touched", size)
+        return remove(tmpfs / "touched")
+    with tempfile.NamedTemporaryFile(dir=tmpfs) as file, ThreadPoolExecutor(CORES) as pool:
+        file.truncate(size)
+        return list(pool.map(lambda at: huge_pages.request(file.name, at, at + (1 << 27)), range(0, size, 1 << 27)))

@@ -11,7 +11,7 @@ from streamconv.containers.extents import ALIGNMENT, Extent
 from streamconv.tensors import Tensor, View, literal
 
 # Enough tasks that an interrupted run loses little, each large enough that handing it out costs nothing.
-FEWEST_TASKS, SMALLEST_TASK, LARGEST_TASK = 128, 4 << 20, 128 << 20
+FEWEST_TASKS, SMALLEST_TASK, LARGEST_TASK = 32, 4 << 20, 128 << 20
 
 
 class OutputFile(Struct, frozen=True):

@@ -16,7 +16,7 @@ from streamconv.execution.worker import Done, Worker
 from streamconv.job import Job
 from streamconv.plans import Fill, Task
 from streamconv.storage import File, is_remote, local
-from streamconv.storage.remote import share_one_heap
+from streamconv.storage.libc import share_one_heap
 
 WORKER_MEMORY, LEAST_WORKER_MEMORY = 96 << 20, 16 << 20
 INTERPRETER_MEMORY = 64 << 20

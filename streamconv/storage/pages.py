@@ -1,22 +1,17 @@
 """A mapped file whose pages are let go by range, so that it never counts for much memory."""
 
-import ctypes
 import fcntl
 import mmap
 import signal
 
 import numpy as np
 
-from streamconv.storage import local
+from streamconv.storage import libc, local
 from streamconv.storage.files import Buffer, File
 from streamconv.storage.remote import is_remote
 
 # The kernel maps a page's neighbours along with it, up to a huge page of them.
 NEIGHBOURS = 2 << 20
-
-# `mmap.madvise` keeps the interpreter's lock, which the other workers would wait for.
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class Pages:
@@ -44,7 +39,7 @@ class Pages:
         """What was loaded stays valid: touching it brings it in again."""
         if self.first < self.last:
             first, last = max(self.first - NEIGHBOURS, 0), min(self.last + NEIGHBOURS, len(self.bytes))
-            _madvise(self.address + first, last - first, mmap.MADV_DONTNEED)
+            libc.madvise(self.address + first, last - first, mmap.MADV_DONTNEED)
         self.first, self.last = len(self.bytes), 0
 
 

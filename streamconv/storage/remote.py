@@ -1,16 +1,14 @@
 """Storage where each access is a round trip to a server, so that several should be under way at once."""
 
-import ctypes
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from streamconv.storage import local
+from streamconv.storage import libc, local
 from streamconv.storage.files import File
 
 LOCAL_FILE_SYSTEMS = {"", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 REQUESTS_IN_FLIGHT = 16
-M_ARENA_MAX = -8
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -19,19 +17,13 @@ def is_remote(url: str) -> bool:
     return "://" in url or local.file_system(os.path.dirname(url)) not in LOCAL_FILE_SYSTEMS
 
 
-def share_one_heap() -> None:
-    """glibc gives each thread a heap, and each heap keeps the large buffers that its requests have freed."""
-    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(M_ARENA_MAX, 1)
-
-
 def side_by_side(request: Callable[[T], R], items: Sequence[T], url: str) -> list[R]:
     """`url` is on the storage that the requests go to. If that is local, they take turns."""
     if len(items) < 2 or not is_remote(url):
         return [request(item) for item in items]
     from concurrent.futures import ThreadPoolExecutor
 
-    share_one_heap()
+    libc.share_one_heap()
     with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
         return list(pool.map(request, items))
 

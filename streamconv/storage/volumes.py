@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from streamconv.errors import RefusedError
+from streamconv.storage import huge_pages, local
 from streamconv.storage.files import Buffer, store_for
 
 Write = Callable[[list[Buffer]], None]
@@ -126,6 +127,8 @@ class LocalVolume:
                     waiting[0] = waiting[0][count:]
 
         try:
+            if local.file_system(os.path.dirname(draft)) == "tmpfs":
+                huge_pages.request(draft, start, stop)
             yield write
             os.fsync(descriptor)
         finally:

@@ -1,0 +1,37 @@
+"""Most of the time of a write to tmpfs goes into the kernel's account of each 4 KiB page. A huge page has one."""
+
+import mmap
+import os
+from contextlib import ExitStack
+
+from streamconv.storage import libc
+
+HUGE_PAGE = 2 << 20
+AT_ONCE = 8 * HUGE_PAGE  # they count as this process's memory while they are made
+
+
+def request(path: str, start: int, stop: int) -> None:
+    """Asks for the huge pages that begin in this range of a file on tmpfs. No byte changes, whatever the answer.
+
+    Linux grants them from 6.1 on, while it has some, unless they are denied to this process or to tmpfs.
+    """
+    with ExitStack() as stack:
+        descriptor = stack.enter_context(open(path, "rb", buffering=0)).fileno()
+        first = start + -start % HUGE_PAGE
+        last = min(stop + -stop % HUGE_PAGE, os.fstat(descriptor).st_size // HUGE_PAGE * HUGE_PAGE)
+        room = libc.mmap(None, AT_ONCE + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        if room == libc.MAP_FAILED:
+            return
+        stack.callback(libc.munmap, room, AT_ONCE + HUGE_PAGE)
+        address = room + -room % HUGE_PAGE
+        for offset in range(first, last, AT_ONCE):
+            size = min(AT_ONCE, last - offset)
+            if (
+                libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | libc.MAP_FIXED, descriptor, offset)
+                != address
+            ):
+                return
+            for page in range(address, address + size, HUGE_PAGE):  # one is made only around a page that exists
+                libc.madvise(page, mmap.PAGESIZE, libc.MADV_POPULATE_READ)
+            if libc.madvise(address, size, libc.MADV_COLLAPSE):
+                return

@@ -1,0 +1,19 @@
+"""The calls of the C library that Python lacks, or makes while it keeps the interpreter's lock."""
+
+import ctypes
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+
+M_ARENA_MAX, MAP_FIXED, MADV_POPULATE_READ, MADV_COLLAPSE = -8, 0x10, 22, 25
+MAP_FAILED = c_void_p(-1).value
+
+_library = ctypes.CDLL(None)
+madvise, mmap, munmap = _library.madvise, _library.mmap, _library.munmap
+madvise.argtypes = c_void_p, c_size_t, c_int
+mmap.argtypes, mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64), c_void_p
+munmap.argtypes = c_void_p, c_size_t
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap, and each heap keeps the large buffers that its requests have freed."""
+    if set_option := getattr(_library, "mallopt", None):
+        set_option(M_ARENA_MAX, 1)
