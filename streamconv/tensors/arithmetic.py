@@ -43,6 +43,13 @@ def dequantise(arrays: Arrays, codes: Array, old: DType, scales: Array, scale_ty
     return cast(arrays, products.view(xp.int32), DType.F32, new)
 
 
+def rounds_to(arrays: Arrays, bits: Array, old: DType, expected: Array, new: DType) -> bool:
+    try:
+        return not ((bits if old is new else cast(arrays, bits, old, new)) != expected).any()
+    except OverflowError:
+        return False
+
+
 def magnitude(bits: Array, dtype: DType) -> Array:
     return bits & ((1 << 8 * dtype.size - 1) - 1)
 

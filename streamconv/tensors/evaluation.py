@@ -10,7 +10,7 @@ from streamconv.storage import Buffer
 from streamconv.tensors import arithmetic
 from streamconv.tensors.arrays import Array
 from streamconv.tensors.cutting import tiles
-from streamconv.tensors.lazy import Concat, Elementwise, Finite, Merged, Scaled, Tensor, View
+from streamconv.tensors.lazy import Concat, Elementwise, Finite, Master, Merged, Scaled, Tensor, View
 from streamconv.tensors.reading import Reader
 
 # A tile is gathered, summed and written while it is still in the core's cache.
@@ -89,15 +89,19 @@ class Evaluator:
             self._fill(tensor.narrow(axis, start, stop), _cut(out, axis, start, stop))
 
     def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
+        types = [operand.dtype for operand in tensor.inputs]
         if isinstance(tensor, Finite):
             if not arithmetic.all_finite(inputs[0], tensor.dtype):
                 raise FailedError(f"{origins(tensor)} holds a NaN or an infinity. Convert an earlier checkpoint.")
             return inputs[0]
+        if isinstance(tensor, Master):
+            if not arithmetic.rounds_to(self.arrays, inputs[1], types[1], inputs[0], types[0]):
+                raise FailedError(tensor.problem)
+            return inputs[1]
         try:
             if isinstance(tensor, Scaled):
-                (codes, scales), types = inputs, [operand.dtype for operand in tensor.inputs]
-                return arithmetic.dequantise(self.arrays, codes, types[0], scales, types[1], tensor.dtype)
-            return arithmetic.cast(self.arrays, inputs[0], tensor.inputs[0].dtype, tensor.dtype)
+                return arithmetic.dequantise(self.arrays, inputs[0], types[0], inputs[1], types[1], tensor.dtype)
+            return arithmetic.cast(self.arrays, inputs[0], types[0], tensor.dtype)
         except OverflowError:
             raise FailedError(
                 f"{origins(tensor)} holds a value too large for {tensor.dtype}. Choose a --dtype with a wider range, "

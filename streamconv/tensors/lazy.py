@@ -313,6 +313,12 @@ class Finite(Elementwise, frozen=True, gc=False):
     """Its input as it is. A NaN or an infinity is an error."""
 
 
+class Master(Elementwise, frozen=True, gc=False):
+    """Its second input as it is. Unless that rounds to the bits of the first, `problem` is an error."""
+
+    problem: str
+
+
 def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     given = list(tensors)
     first = given[0]

@@ -19,7 +19,7 @@ from streamconv.model.architecture import Architecture, Role
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import main_dtype
 from streamconv.storage import File
-from streamconv.tensors import DType, Tensor, View
+from streamconv.tensors import DType, Master, Tensor, View
 
 TRAIN_STATE = "train_state.pt"
 COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
@@ -70,8 +70,11 @@ def read(
             raise ValueError(f"it has {', '.join(sorted(unknown))}, which Adam does not")
         master = MASTER if MASTER in states else PLAIN_MASTER
         for kind in (*MOMENTS, *[master] * (master in states or main_dtype(weights.values()) is not DType.F32)):
-            for role in weights:
-                if role.module != "router_bias" and getattr(states[kind].get(role), "dtype", None) is not DType.F32:
+            for role, weight in weights.items():
+                state = states[kind].get(role)
+                if role.module != "router_bias" and not (
+                    state and (state.dtype, state.shape) == (DType.F32, weight.shape)
+                ):
                     raise ValueError(f"it has no {kind} in fp32 for {role}")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = error if type(error) is ValueError else "it is not laid out as any known form"
@@ -82,7 +85,7 @@ def read(
         problem = (
             f"The master copy of {role} does not round to its weight, so the state is not mapped right. {LEAVE_IT}"
         )
-        ledger.require_equal(weights[role], tensor.cast(weights[role].dtype), problem)
+        states[master][role] = Master(tensor.shape, tensor.dtype, (weights[role], tensor), problem)
     ledger.notes.append(
         "The optimizer, scheduler and sample counts are carried. The RNG state belongs to the old ranks and is not, "
         "so dropout will not repeat."
