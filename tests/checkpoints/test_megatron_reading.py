@@ -265,6 +265,16 @@ def test_descriptions_that_disagree_name_the_field(tmp_path, refused):
     assert "theta 77 in run_config.yaml" in refused(source / "torch", "--to", "hf")
 
 
+@pytest.mark.parametrize("target", ["hf", "megatron"])
+def test_a_model_that_megatron_bridge_builds_with_code_of_its_own_is_refused(target, tmp_path, refused, cli, out):
+    source = shutil.copytree(SAMPLES / QWEN3 / "torch", tmp_path / "run")
+    text = (path := next(source.rglob("run_config.yaml"))).read_text()
+    path.write_text(text.replace("GPTModelConfig", "GemmaModelProvider2B"))
+    assert "builds its model with GemmaModelProvider2B" in refused(source, "--to", target)
+    path.write_text(text.replace("GPTModelConfig", "Qwen3ModelProvider4B"))
+    assert cli("convert", source, out, "--to", target).status == 0
+
+
 def test_too_few_args_or_an_ambiguous_family_ask_for_a_config(tmp_path, refused):
     assert "lack ffn_hidden_size" in refused(SAMPLES / LLAMA / "torch", "--to", "hf")
     (megatron("gpt2", tmp_path / "m") / "config.json").unlink()

@@ -1,6 +1,7 @@
 """What a Megatron checkpoint says of its model: `args`, `run_config.yaml` and a Hugging Face config must agree."""
 
 import math
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -42,6 +43,13 @@ IN_RUN_CONFIG = {
     "bias_activation_fusion": "bias_gelu_fusion",
 }
 
+# The classes that build Megatron's plain GPT model from their settings. Others add code that no setting shows, as
+# Megatron-Bridge's Gemma scales its embedding.
+PLAIN_BUILDERS = (
+    r"(Bridge)?GPT(MLA)?ModelConfig|(GPT|KimiK2)Provider\w*|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
+    r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight)ModelProvider\w*"
+)
+
 
 def is_plain(value: Any, depth: int = 0) -> bool:
     """Data that any Megatron loads, and that runs nothing when it does."""
@@ -64,16 +72,16 @@ def architecture(
     args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, ledger: Ledger
 ) -> tuple[Architecture, Args, dict[str, Any] | None]:
     """Also returns the args, completed from run_config.yaml, and the Hugging Face config."""
-    beside = {}
-    if RUN_CONFIG in checkpoint.files:
-        beside[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG])
-        args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
-    told = {f"the args in {checkpoint.url}": args} | beside
     config = quantised.without_scheme(companions.read_config(checkpoint), ledger)
     family = family_choice.of_config(config, job)
     if config is not None and job.to == "hf":
         family = family_choice.required(config, job)
     by_config = family.dialect.read(config, CONFIG) if family and config else None
+    beside = {}
+    if RUN_CONFIG in checkpoint.files:
+        beside[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG], is_vouched_for=bool(by_config))
+        args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
+    told = {f"the args in {checkpoint.url}": args} | beside
     vocab = args.get("vocab_size") or (config or {}).get("vocab_size")
     readings = {}
     for where, given in told.items():
@@ -88,9 +96,8 @@ def architecture(
         )
     (first, arch), *_ = readings.items()
     if by_config and family and config:
-        if (
-            arch.vocab < by_config.vocab <= vocab_rows
-        ):  # the args count the tokenizer's tokens, and a config may have more
+        # The args count the tokenizer's tokens, and a config may have more.
+        if arch.vocab < by_config.vocab <= vocab_rows:
             readings = {where: replace(reading, vocab=by_config.vocab) for where, reading in readings.items()}
             arch = readings[first]
         if by_config.prediction_layers and not arch.prediction_layers:
@@ -134,10 +141,16 @@ def _with_new_names(args: Args) -> Args:
     }
 
 
-def _run_config(file: File) -> Args:
+def _run_config(file: File, is_vouched_for: bool) -> Args:
     """Megatron-LM nests the transformer's settings within the model's; Megatron-Bridge has them side by side."""
     document = read_yaml(file)
     with parsing(file, "Megatron run config"):
+        builder = document["model"].get("_target_", "GPTModelConfig").rpartition(".")[2]
+        if not is_vouched_for and not re.fullmatch(PLAIN_BUILDERS, builder):
+            raise RefusedError(
+                f"{file.url} builds its model with {builder:.80}, which may compute more than its settings say. "
+                "If it is a model of a family that streamconv knows, give --hf-config with that model's folder."
+            )
         model = document["model"] | document["model"].get("transformer", {})
         args = {IN_RUN_CONFIG.get(key, key): value for key, value in model.items() if is_plain(value)}
         function = model.get("activation_func") or {}
