@@ -1,19 +1,13 @@
 """The verbs, for Python. Options have the names of the flags, with underscores."""
 
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
-from msgspec.structs import asdict, replace
-
 from streamconv.checkpoints.catalogue import FORMATS, Format
-from streamconv.checkpoints.locating import Checkpoint, locate
-from streamconv.errors import FailedError, RefusedError, SourceChangedError, StreamconvError, UnfinishedError
-from streamconv.execution import metrics, verification
-from streamconv.execution import run as running
-from streamconv.execution.destination import Destination
+from streamconv.checkpoints.locating import locate
+from streamconv.conversion import run_job
+from streamconv.errors import FailedError, RefusedError, storage_errors
+from streamconv.execution import verification
 from streamconv.execution.driver import Progress, differences
 from streamconv.execution.engines import open_engine
 from streamconv.job import Job, flag, read_job_file
@@ -27,25 +21,25 @@ LOGITS_ATOL = 1e-3
 
 def convert(source: Location, destination: Location, *, progress: Progress | None = None, **options: Any) -> Result:
     """`progress` is called with the bytes done and the bytes in all."""
-    return _run(Job.parse({"source": source, "destination": destination, **options}), progress)
+    return run_job(Job.parse({"source": source, "destination": destination, **options}), progress)
 
 
 def run(job_file: Location, *, progress: Progress | None = None, **options: Any) -> Result:
     """`options` override the file's."""
-    return _run(Job.parse(read_job_file(job_file) | options), progress)
+    return run_job(Job.parse(read_job_file(job_file) | options), progress)
 
 
 def plan(source: Location, *, tensors: bool = False, **options: Any) -> Summary:
     """Reads headers only."""
     job = Job.parse({"source": source, **options})
-    with _storage_errors(RefusedError):
+    with storage_errors(RefusedError):
         checkpoint = locate(job)
         return Summary.of(job, checkpoint, planner.make_plan(job, checkpoint), tensors)
 
 
 def inspect(source: Location, *, tensors: bool = False, **options: Any) -> Inspection:
     job, ledger = Job.parse({"source": source, **options}), Ledger()
-    with _storage_errors(RefusedError):
+    with storage_errors(RefusedError):
         checkpoint = locate(job)
         model = planner.read(job, checkpoint, ledger)
     return Inspection.of(checkpoint, model, (*ledger.notes, *ledger.problems), tensors)
@@ -71,7 +65,7 @@ def verify(
         raise RefusedError("--atol means nothing without --logits: bytes must match exactly. Leave it out.")
     if running_options.content and not source:
         raise RefusedError(f"{flag(next(iter(running_options.content)))} means nothing without --source. Leave it out.")
-    with _storage_errors(RefusedError):
+    with storage_errors(RefusedError):
         url, files, manifest = verification.published(running_options.source)
         derived = None
         if source:
@@ -79,7 +73,7 @@ def verify(
                 raise RefusedError(f"{url} was written with a family of the user's own. Give that file with --family.")
             job = Job.parse({"iteration": manifest.iteration} | manifest.job | options | {"source": source})
             derived = planner.make_plan(job, locate(job)).plan
-    with _storage_errors(FailedError), open_engine(running_options) as engine:
+    with storage_errors(FailedError), open_engine(running_options) as engine:
         problems = verification.stored_problems(engine, manifest.files, files, progress)
         if derived:
             problems += verification.derived_problems(engine, manifest.files, derived, progress)
@@ -105,9 +99,9 @@ def diff(
     """Without `atol`, tensors must have the same dtype and the same bits."""
     _require_tolerance(atol)
     jobs = [Job.parse({"source": source, **options}) for source in (a, b)]
-    with _storage_errors(RefusedError):
+    with storage_errors(RefusedError):
         both = comparison.compare(*jobs)
-    with _storage_errors(FailedError), open_engine(jobs[0]) as engine:
+    with storage_errors(FailedError), open_engine(jobs[0]) as engine:
         gaps = differences(engine, both.plan, progress)
     found = [Difference(name, None, detail) for name, detail in both.mismatches.items()]
     for index, gap in sorted(gaps.items()):
@@ -122,75 +116,3 @@ def diff(
 def _require_tolerance(atol: float | None) -> None:
     if atol is not None and not atol >= 0:
         raise RefusedError(f"--atol cannot be {atol}. Give zero or a positive number.")
-
-
-def _run(job: Job, progress: Progress | None) -> Result:
-    began, result = time.monotonic(), None
-    if job.metrics_file:
-        with _storage_errors(RefusedError):
-            metrics.require_safe(job)
-    try:
-        result = _convert_pinned(job, progress)
-        result = replace(result, seconds=time.monotonic() - began, last_success=time.time())
-        return result
-    finally:
-        if job.metrics_file and not job.dry_run:
-            with _storage_errors(FailedError) if result else suppress(OSError):  # the run's own error matters more
-                metrics.write(job, time.monotonic() - began, asdict(result) if result else None)
-
-
-def _convert_pinned(job: Job, progress: Progress | None) -> Result:
-    """A live trainer may delete the iteration that its tracker named a moment ago. Then the next is tried, once."""
-    with _storage_errors(RefusedError):
-        planner.target_of(job)
-        checkpoint = locate(job)
-    try:
-        return _convert(job, checkpoint, progress)
-    except (SourceChangedError, RefusedError):
-        newer = checkpoint
-        if checkpoint.iteration is not None:
-            with suppress(StreamconvError, OSError):
-                newer = locate(job)
-        if newer.iteration == checkpoint.iteration:
-            raise
-    return _convert(job, newer, progress)
-
-
-def _convert(job: Job, checkpoint: Checkpoint, progress: Progress | None) -> Result:
-    with _storage_errors(RefusedError):
-        destination, wanted = Destination(job), planner.outline(job, checkpoint)
-        try:
-            output = destination.survey(wanted)
-        except RefusedError as error:
-            planner.make_plan(job, checkpoint, error.problems)  # refuses, with whatever else is wrong
-            raise
-        if output.is_whole and output.is_of(wanted):
-            if not job.dry_run:
-                is_unchecked = job.check_finite and output.manifest and not output.manifest.checked_finite
-                if job.verify or is_unchecked:
-                    plan = planner.make_plan(job, checkpoint).plan if is_unchecked else None
-                    running.check_again(destination, output, plan, progress)
-                running.tidy(destination, wanted)
-            return Result(status="up-to-date", output=output.url, source_changed=False, iteration=checkpoint.iteration)
-        planned = planner.make_plan(job, checkpoint)
-        summary = Summary.of(job, checkpoint, planned)
-        result = Result(
-            status="rehearsed", output=output.url, source_changed=True, iteration=checkpoint.iteration, summary=summary
-        )
-        if job.dry_run:
-            running.rehearse(destination, planned.plan)
-            return result
-    with _storage_errors(UnfinishedError):
-        url, work = running.carry_out(destination, replace(wanted, dropped=planned.dropped), planned.plan, progress)
-    return replace(
-        result, status="converted", output=url, advice=planned.written.advice.replace("{DST}", url), **asdict(work)
-    )
-
-
-@contextmanager
-def _storage_errors(kind: type[StreamconvError]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error).rstrip(".")
-        raise kind(f"{cause}. Mend that and run the job again.") from None

@@ -1,6 +1,7 @@
 """Typed errors. Each problem is one sentence or two: the thing, the cause and the cure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class StreamconvError(Exception):
@@ -41,3 +42,12 @@ class UnfinishedError(FailedError):
 def some(names: Sequence[str]) -> str:
     """The first few, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+@contextmanager
+def storage_errors(kind: type[StreamconvError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error).rstrip(".")
+        raise kind(f"{cause}. Mend that and run the job again.") from None

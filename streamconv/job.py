@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
 
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from streamconv.errors import RefusedError
+from streamconv.sizes import parse_size
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Bytes = Annotated[int, Meta(ge=1)]
@@ -146,22 +146,6 @@ def suggestion(word: str, known: Mapping[str, object]) -> str:
 
     close = difflib.get_close_matches(word.lower(), known, 1)
     return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
-
-
-def parse_size(text: str) -> int:
-    """GB is a power of 1000 and GiB of 1024, in any case, as in transformers."""
-    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not found:
-        raise ValueError(text)
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"
 
 
 def _tidy(name: str, value: Any) -> Any:

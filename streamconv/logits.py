@@ -10,7 +10,7 @@ from typing import Any
 from streamconv.checkpoints.locating import CONFIG
 from streamconv.containers import safetensors
 from streamconv.errors import RefusedError, some
-from streamconv.job import format_size
+from streamconv.sizes import format_size
 from streamconv.storage import local
 
 try:

@@ -201,3 +201,12 @@ def config_of(folder):
 def stored_logits(path, key="logits"):
     stored = load_file(path)
     return Reference(path, {}, stored["input_ids"].numpy(), stored[key].float().numpy())
+
+
+def resave(folder, change=dict, name="model.safetensors", **options):
+    """As one file, with `change` applied to the state dict."""
+    state = change({key: tensor.clone() for key, tensor in weights(folder).items()})
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_file(state, folder / name) if name.endswith("safetensors") else torch.save(state, folder / name, **options)
+    return folder

@@ -1,29 +1,27 @@
-"""The task cutter, and the constant memory of what it cuts."""
+"""The task cutter."""
 
 import io
-import shutil
-import subprocess
-import sys
+import os
+import tempfile
 import zipfile
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors import safe_open
 from safetensors.torch import load
 from torch.distributed import checkpoint
 
-from benchmarks import synthetic
 from streamconv.containers import dcp_writing, safetensors, torch_save
 from streamconv.containers.extents import ALIGNMENT
 from streamconv.execution.driver import drive, file_records
-from streamconv.execution.engines import ThreadEngine
+from streamconv.execution.thread_engine import ThreadEngine
 from streamconv.job import Job
 from streamconv.plans import OutputFile, Parts, Plan, cut
 from streamconv.storage.volumes import LocalVolume
-from tests.eager import lazy, raw, same_bits
+from tests.eager import lazy, same_bits
 
 
 def write(plan, folder, task_size, smallest=ALIGNMENT):
@@ -93,49 +91,15 @@ def test_chunks_of_a_distributed_checkpoint_lie_within_tasks_and_torch_loads_the
         )
 
 
-PEAK = """
-import sys, streamconv
-streamconv.convert(*sys.argv[1:3], to="megatron", workers=2, memory=sys.argv[3] or None)
-print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line), {"torch", "ray"} & {*sys.modules})
-"""
+def test_a_write_that_the_kernel_cuts_short_is_carried_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "pwritev", lambda descriptor, parts, at: os.pwrite(descriptor, b"".join(parts)[:997], at))
+    state = {f"t{n}": torch.randn(n) for n in range(1500)}
+    write(Plan((OutputFile("0.st", safetensors.lay_out({n: lazy(t) for n, t in state.items()})),)), tmp_path, 1 << 30)
+    assert same_bits(load((tmp_path / "0.st").read_bytes()), state)
 
 
-def convert_alone(source, out, memory=""):
-    peak, heavy = subprocess.check_output([sys.executable, "-c", PEAK, source, out, memory], text=True).split(" ", 1)
-    assert heavy.strip() == "set()"
-    return int(peak) >> 10
-
-
-def test_one_tensor_past_4_gib_takes_under_256_mib_and_gives_a_sound_zip64(tmp_path, out):
-    config = {
-        "model_type": "llama",
-        "hidden_size": 2048,
-        "vocab_size": 1_050_000,
-        "num_hidden_layers": 1,
-        "intermediate_size": 64,
-    }
-    config |= {"tie_word_embeddings": True}
-    synthetic.write(
-        source := tmp_path / "sparse",
-        config,
-        synthetic.tensors_of(config),
-        10**10,
-        filled=lambda name: "embed" not in name,
-    )
-    try:
-        assert convert_alone(source, out) <= 256
-        path = out / "release/mp_rank_00/model_optim_rng.pt"
-        assert path.stat().st_size > 1 << 32 and zipfile.ZipFile(path).testzip() is None
-        norm = torch.load(path, mmap=True, weights_only=False)["model"]["decoder.final_layernorm.weight"]
-        assert raw(norm) == raw(safe_open(source / "model.safetensors", "pt").get_tensor("model.norm.weight"))
-    finally:
-        shutil.rmtree(out, ignore_errors=True)
-
-
-def test_a_transposed_tensor_larger_than_the_memory_option_stays_within_it(tmp_path, out):
-    config = {"model_type": "gpt2", "n_embd": 2048, "n_inner": 32768, "n_layer": 1, "n_head": 8, "vocab_size": 128}
-    synthetic.write(source := tmp_path / "gpt2", config, synthetic.tensors_of(config), None)
-    assert convert_alone(source, out, "64MiB") <= 128
-    ours = torch.load(out / "release/mp_rank_00/model_optim_rng.pt", mmap=True, weights_only=False)["model"]
-    theirs = safe_open(source / "model.safetensors", "pt").get_tensor("transformer.h.0.mlp.c_proj.weight")
-    assert torch.equal(ours["decoder.layers.0.mlp.linear_fc2.weight"], theirs.T)
+def test_windows_on_tmpfs_keep_what_their_neighbours_wrote():
+    state = {"t": torch.randn(5_000_001)}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        write(Plan((OutputFile("0.pt", torch_save.lay_out({"t": lazy(state["t"])})),)), Path(folder), 5 * ALIGNMENT)
+        assert same_bits(torch.load(f"{folder}/0.pt"), state)

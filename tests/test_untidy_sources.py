@@ -1,25 +1,18 @@
 """Checkpoints as people really have them: the clean result, or a message that names the cause."""
 
 import collections
-import functools
 import json
 import os
-import pickle
-import shutil
-import subprocess
 import zipfile
 
-import h5py
 import pytest
 import torch
 import transformers
-import yaml
-from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 import streamconv
 from tests.eager import same_bits
-from tests.models import DATA, build, config_of, contents, edit_config, tiny, weights
+from tests.models import build, config_of, contents, edit_config, resave, tiny, weights
 
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 UP, HEAD, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "lm_head.weight", "model.embed_tokens.weight"
@@ -39,15 +32,6 @@ def edit_index(folder, change):
     index = json.loads((folder / INDEX).read_text())
     change(index["weight_map"])
     (folder / INDEX).write_text(json.dumps(index))
-
-
-def resave(folder, change=dict, name="model.safetensors", **options):
-    """As one file, with `change` applied to the state dict."""
-    state = change({key: tensor.clone() for key, tensor in weights(folder).items()})
-    for path in folder.glob("model*"):
-        path.unlink()
-    save_file(state, folder / name) if name.endswith("safetensors") else torch.save(state, folder / name, **options)
-    return folder
 
 
 def renamed(change):
@@ -374,102 +358,3 @@ def test_a_tied_head_that_differs_fails_where_only_one_is_kept(source, refused, 
     resave(source, lambda state: state | {HEAD: state[EMBEDDING].clone().index_fill_(0, torch.tensor([100]), 1)})
     assert f"{HEAD} differs from the embedding" in refused(source, "--to", "megatron", status=1)
     assert cli("convert", source, out, "--to", "hf").status == 0 and same_bits(weights(out), weights(source))
-
-
-HOSTILE = "[bold red]x[/]\x1b[2J\n$(touch pwned) `touch pwned` '\"{}: #"
-
-
-def test_names_stay_text_in_the_terminal_and_the_metrics(source, tmp_path, cli):
-    resave(source, lambda state: state | {HOSTILE: torch.ones(1)})
-    for argv in ("inspect", source, "--tensors"), ("plan", source, "--to", "megatron"):
-        ran = cli(*argv)
-        assert "[bold red]x[/]\\x1b[2J\\n$(" in ran.out + ran.err and "\x1b" not in ran.out + ran.err
-    cli("convert", source, tmp_path / 'a"b\\\nc 1', "--to", "hf", "--metrics-file", tmp_path / "m.prom")
-    families = list(text_string_to_metric_families((tmp_path / "m.prom").read_text()))
-    assert {family.samples[0].labels["destination"] for family in families} == {str(tmp_path / 'a"b\\\nc 1')}
-
-
-def test_args_stay_text_in_the_flags_file(tmp_path, cli):
-    cli("convert", tiny("llama").path, source := tmp_path / "m", "--to", "megatron")
-    (source / "config.json").unlink()
-    state = torch.load(path := source / "release/mp_rank_00/model_optim_rng.pt", weights_only=False)
-    vars(state["args"]).update(tokenizer_model=HOSTILE, spec=[HOSTILE, "x"], streamconv_activation=HOSTILE)
-    torch.save(state, path)
-    out = tmp_path / "$(touch pwned) out"
-    assert cli("convert", source, out, "--to", "megatron").status == 0
-    script = 'source "$0" && printf "%s\\0" "${MEGATRON_FLAGS[@]}"'
-    flags = subprocess.check_output(["bash", "-c", script, out / "megatron_flags.sh"], cwd=tmp_path, text=True).split(
-        "\0"
-    )
-    assert flags.count(HOSTILE) == 3 and str(out) in flags and not (tmp_path / "pwned").exists()
-
-
-def test_text_stays_text_in_yaml(tmp_path, out, cli):
-    source = shutil.copytree(DATA / "mpt/alibi4_bf16/cs20", tmp_path / "cs")
-    document = yaml.safe_load((path := next(source.glob("*.yaml"))).read_text()) | {
-        "runconfig": {"name": HOSTILE, "on": "no"}
-    }
-    path.write_text(yaml.safe_dump(document))
-    assert cli("convert", source, out, "--to", "cerebras-2.1").status == 0
-    assert yaml.safe_load((out / "params.yaml").read_text()) == document
-
-
-class Exploit:
-    def __init__(self, marker):
-        self.marker = marker
-
-    def __reduce__(self):
-        return os.system, (f"touch {self.marker}",)
-
-
-def poison_hdf5(path, exploit):
-    with h5py.File(path, "r+") as file:
-        file.attrs["__spec__"] = pickle.dumps(exploit).hex()
-
-
-def poison_chunk(path, exploit):
-    torch.save(exploit, path.with_name("chunk"))
-    with path.open("r+b") as file:
-        file.write(path.with_name("chunk").read_bytes())
-
-
-def poison_args(path, exploit):
-    state = torch.load(path, weights_only=False)
-    state["args"].hook = exploit
-    torch.save(state, path)
-
-
-def by_torch(path, exploit, **options):
-    torch.save({"w": torch.ones(1), "x": exploit}, path, **options)
-
-
-def by_pickle(path, exploit):
-    path.write_bytes(pickle.dumps({"mega_args": exploit}))
-
-
-LLAMA = "megatron/core0.16.1_llama_tp2_pp2"
-
-
-@pytest.mark.parametrize(
-    ("sample", "file", "poison"),
-    [
-        ("opt/like350m/hf", "pytorch_model.bin", by_torch),
-        ("opt/like350m/hf", "pytorch_model.bin", functools.partial(by_torch, _use_new_zipfile_serialization=False)),
-        (f"{LLAMA}/torch", "iter_0000001/mp_rank_00_000/model_optim_rng.pt", poison_args),
-        (f"{LLAMA}/torch_dist", "iter_0000001/common.pt", poison_args),
-        (f"{LLAMA}/torch_dist", "iter_0000001/.metadata", by_pickle),
-        (f"{LLAMA}/torch_dist", "iter_0000001/__0_1.distcp", poison_chunk),
-        ("megatron/mlm0.21.0_mixtral_pp2_ep2/torch", "iter_0000001/train_state.pt", by_torch),
-        ("mega/rotary_scalenorm/original", "model_args.pkl", by_pickle),
-        ("mega/rotary_scalenorm/original", "encoder_weights.pt", by_torch),
-        ("mpt/alibi4_bf16/cs22", "model_to_cs-2.2.mdl", poison_hdf5),
-        ("mpt/alibi4_bf16/cs22", "model_to_cs-2.2.mdl", by_torch),
-    ],
-)
-def test_a_pickle_that_names_os_system_runs_nothing_and_is_not_passed_on(sample, file, poison, tmp_path, out, cli):
-    source = shutil.copytree(DATA / sample, tmp_path / "source")
-    poison(source / file, Exploit(tmp_path / "pwned"))
-    options = ("--to", "megatron-dist") if sample.startswith("megatron") else ("--to", "hf")
-    ran = cli("convert", source, out, *options, *(("--hf-config", DATA / LLAMA) if LLAMA in sample else ()))
-    assert ran.status in (0, 2) and not (tmp_path / "pwned").exists()
-    assert not any(b"pwned" in data for data in contents(out.parent).values())

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,9 +23,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def main() -> NoReturn:
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # nothing here multiplies matrices, and its threads spin at import
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin at import, and nothing here uses them
     gc.set_threshold(1_000_000)  # a Plan is many small objects and no cycles
 
     def stop(number: int, frame: object) -> None:
@@ -77,7 +76,9 @@ def _complain(status: str, problems: Sequence[str], exit_status: int, as_json: b
 def _print_json(document: Any) -> None:
     import json
 
-    print(json.dumps(msgspec.to_builtins(document)).replace(": Infinity", ": 1e999"), flush=True)
+    text = json.dumps(msgspec.to_builtins(document))
+    # JSON has no infinity, and parsers read this number as one. Strings are matched only to be passed over.
+    print(re.sub(r'("(?:[^"\\]++|\\.)*")|Infinity', lambda found: found[1] or "1e999", text), flush=True)
 
 
 class _Warnings(logging.Handler):

@@ -7,9 +7,9 @@ from typing import Any
 
 from streamconv.checkpoints.catalogue import Format
 from streamconv.errors import some
-from streamconv.job import format_size
 from streamconv.model.architecture import Architecture
 from streamconv.results import Diff, FileInfo, Inspection, Result, Summary, TensorInfo, Verification
+from streamconv.sizes import format_size
 
 MOST_FILES = 12
 

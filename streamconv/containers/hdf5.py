@@ -24,7 +24,6 @@ try:
 except ModuleNotFoundError:
     raise RefusedError("Cerebras files need h5py and lz4. Install streamconv with its `cerebras` extra.") from None
 
-SIGNATURE = b"\x89HDF"
 LZ4, NEWEST_VERSION, WRITTEN_VERSION = 32004, 0.5, 0.4
 LARGEST_TILE, MOST_TILES = 64 << 20, 1 << 22
 METADATA = ".__metadata__"

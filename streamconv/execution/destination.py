@@ -6,9 +6,10 @@ from streamconv.errors import RefusedError, some
 from streamconv.execution.engines import inside_ray_job
 from streamconv.execution.outputs import WORK, Output
 from streamconv.execution.versions import INDEX, Versions
-from streamconv.job import Job, flag, format_size
+from streamconv.job import Job, flag
 from streamconv.manifest import Manifest
 from streamconv.plans import Parts
+from streamconv.sizes import format_size
 from streamconv.storage import local
 from streamconv.storage.volumes import LocalVolume, nearest_existing, volume_for
 
@@ -61,7 +62,7 @@ class Destination:
         return output
 
     def require_room(self, size: int) -> None:
-        if isinstance(self.volume, LocalVolume) and size > (room := self.volume.room(self.work, self.work)):
+        if isinstance(self.volume, LocalVolume) and size > (room := self.volume.room(self.work)):
             raise RefusedError(
                 f"The output needs {format_size(size)}, and the disk of {self.url} has {format_size(room)} free. "
                 "Free some space, or choose a DST on another disk."

@@ -3,32 +3,24 @@
 import errno
 import math
 import threading
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import zip_longest
 
 from msgspec import Struct
-from msgspec.structs import replace
-from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from streamconv.containers.extents import ALIGNMENT, Extent
+from streamconv.containers.extents import ALIGNMENT
 from streamconv.errors import UnfinishedError
-from streamconv.plans import Compare, Fill, Task, Window, flat_range
+from streamconv.execution.filling import Filler, Piece
+from streamconv.plans import Compare, Fill, Task
 from streamconv.storage import File, side_by_side
-from streamconv.storage.volumes import Write, volume_for
-from streamconv.tensors import Literal, Tensor, arithmetic
+from streamconv.tensors import Tensor, arithmetic
 from streamconv.tensors.arrays import Arrays, TorchArrays
-from streamconv.tensors.cutting import stretches
 from streamconv.tensors.evaluation import TILE, Evaluator
 from streamconv.tensors.reading import Reader
 
 RETRY_DELAYS = (0.1, 0.5, 2.0, 8.0)
 LASTING_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT}
-# A hint between this process's threads: two that write one file wait for each other in the kernel.
-_being_written: set[str] = set()
-
-Piece = tuple[int, Tensor]  # a stretch, after the index of its extent in the window
 
 
 class Done(Struct, frozen=True, omit_defaults=True):
@@ -76,31 +68,29 @@ class Worker:
         """Siblings advance together, a step at a time, so that the source rows that they share are read once."""
         step = max(self.step // len(task.windows) // ALIGNMENT, 1) * ALIGNMENT
         with ExitStack() as writers:
-            fillers = [_Filler(window, writers) for window in task.windows]
+            fillers = [Filler(window, writers) for window in task.windows]
             for skip in range(0, max(window.stop - window.start for window in task.windows), step):
-                pieces = {filler: filler.pieces(skip, skip + step) for filler in fillers}
-                if self._hold([tensor for some in pieces.values() for _, tensor in some]):
-                    self._advance(pieces, self.tile)
-                    continue
-                for row in zip_longest(*pieces.values()):  # a few columns of two transposed matrices span them both
-                    self._advance_piece({filler: [piece] for filler, piece in zip(pieces, row, strict=True) if piece})
+                self._advance({filler: filler.pieces(skip, skip + step) for filler in fillers})
             self.reader.finish()
             side_by_side(lambda filler: filler.writer.close(), fillers, task.windows[0].draft)
         return [filler.crcs for filler in fillers]
 
-    def _advance_piece(self, pieces: "dict[_Filler, list[Piece]]") -> None:
-        self._advance(pieces, self._tile_for([tensor for some in pieces.values() for _, tensor in some]))
-
-    def _advance(self, pieces: "dict[_Filler, list[Piece]]", tile: int) -> None:
+    def _advance(self, pieces: dict[Filler, list[Piece]]) -> None:
+        """If the source is too much to hold, as two transposed matrices may be, they go one piece at a time."""
+        tile = self._hold([tensor for some in pieces.values() for _, tensor in some])
+        if tile is None and any(len(some) > 1 for some in pieces.values()):
+            for row in zip_longest(*pieces.values()):
+                self._advance({filler: [piece] for filler, piece in zip(pieces, row, strict=True) if piece})
+            return
         while pieces:
-            filler = min(pieces, key=lambda filler: filler.window.draft in _being_written)
-            filler.advance(self.evaluator, pieces.pop(filler), tile)
+            filler = min(pieces, key=lambda filler: filler.is_busy)
+            filler.advance(self.evaluator, pieces.pop(filler), tile or self.step)
 
     def _compare(self, task: Compare) -> dict[int, float]:
         differences: dict[int, float] = {}
         for index, left, right in task.parts:
             for sides in _in_step((left, right), self.step):
-                for pair in _in_step(sides, self._tile_for(sides)):
+                for pair in _in_step(sides, self._hold(sides) or self.step):
                     if (difference := self._difference(*pair)) is not None:
                         differences[index] = max(difference, differences.get(index, 0.0))
         self.reader.finish()
@@ -113,73 +103,11 @@ class Worker:
         largest = arithmetic.largest_difference(self.arrays, a, left.dtype, b, right.dtype)
         return math.inf if math.isnan(largest) else largest
 
-    def _tile_for(self, tensors: list[Tensor]) -> int:
-        """A source too scattered to hold is read anew for each tile, so those are large."""
-        return self.tile if self._hold(tensors) else self.step
-
-    def _hold(self, tensors: list[Tensor]) -> bool:
+    def _hold(self, tensors: list[Tensor]) -> int | None:
+        """The tile size, if their source is held. Else it is read anew for each tile, which should then be large."""
         if self.stop.is_set():
             raise StoppedError
-        return self.reader.hold(tensors)
-
-
-class _Filler:
-    """One window while it is filled. Without a draft it is only summed."""
-
-    def __init__(self, window: Window, writers: ExitStack) -> None:
-        self.window = window
-        self.offsets = [extent.offset for extent in window.extents]
-        self.crcs = [0] * len(window.extents)
-        self.write: Write = lambda buffers: None
-        self.writer = writers.enter_context(ExitStack())  # closing it syncs or uploads
-        if window.draft:
-            writer = volume_for(window.draft).writer(window.draft, window.number, window.start, window.stop)
-            self.write = self.writer.enter_context(writer)
-
-    def pieces(self, skip: int, until: int) -> list[Piece]:
-        """The stretches in that range of the window."""
-        window, pieces = self.window, list[Piece]()
-        start, stop = window.start + skip, min(window.start + until, window.stop)
-        numbers = range(max(bisect_right(self.offsets, start) - 1, 0), bisect_left(self.offsets, stop) * (start < stop))
-        for n in numbers:
-            extent = window.extents[n]
-            tensor = extent.tensor
-            if n == numbers[0] or n == numbers[-1]:
-                first, last = max(start - extent.offset, 0), min(stop, extent.end) - extent.offset
-                if last - first < tensor.nbytes:
-                    tensor = flat_range(tensor, first // tensor.dtype.size, last // tensor.dtype.size)
-            for stretch in stretches(tensor):
-                pieces.append((n, stretch))
-        return pieces
-
-    def advance(self, evaluator: Evaluator, pieces: list[Piece], tile: int) -> None:
-        """Small buffers are written together, since each call hands the interpreter's lock to another thread."""
-        _being_written.add(self.window.draft)
-        extents, crcs, batch, size = self.window.extents, self.crcs, [], 0
-        try:
-            for n, tensor in pieces:
-                for data in evaluator.stream(self._sealed(extents[n], tensor) if extents[n].seals else tensor, tile):
-                    crcs[n] = crc32(data, crcs[n])
-                    batch.append(data)
-                    if (size := size + len(data)) >= TILE // 2:
-                        self.write(batch)
-                        batch, size = [], 0
-            self.write(batch)
-        finally:
-            _being_written.discard(self.window.draft)
-
-    def _sealed(self, extent: Extent, part: Tensor) -> Tensor:
-        return replace(part, source=Literal(self._seal(extent)))
-
-    def _seal(self, extent: Extent) -> bytes:
-        data = bytearray(extent.literal_bytes)
-        for position, offset in extent.seals:
-            crc = self.window.earlier_crcs.get(offset, 0)
-            n = bisect_right(self.offsets, offset) - 1
-            if n >= 0 and self.offsets[n] == offset:
-                crc = crc32_combine(crc, self.crcs[n], self.window.share(self.window.extents[n]))
-            data[position : position + 4] = crc.to_bytes(4, "little")
-        return bytes(data)
+        return self.tile if self.reader.hold(tensors) else None
 
 
 def _in_step(sides: tuple[Tensor, Tensor] | list[Tensor], limit: int) -> Iterator[list[Tensor]]:

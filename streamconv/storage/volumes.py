@@ -150,12 +150,12 @@ class LocalVolume:
             sync(folder)
         self.commit(staged, url)
 
-    def room(self, url: str, reusable: str) -> int:
-        """Free bytes for `url`, counting those that the files below `reusable` take."""
+    def room(self, url: str) -> int:
+        """Free bytes for the folder `url`, counting those that its files take."""
         taken = 0
-        for path in self.files(reusable):
+        for path in self.files(url):
             with suppress(FileNotFoundError):
-                taken += os.lstat(f"{reusable}/{path}").st_blocks * 512
+                taken += os.lstat(f"{url}/{path}").st_blocks * 512
         return shutil.disk_usage(nearest_existing(url)).free + taken
 
 

@@ -15,13 +15,13 @@ FP8 = {"quant_method": "fp8", "weight_block_size": BLOCK}
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 
 
-def dequantised(codes, scales, dtype=torch.bfloat16):
-    spread = scales.float().repeat_interleave(BLOCK[0], -2).repeat_interleave(BLOCK[1], -1)
+def dequantised(codes, scales, dtype=torch.bfloat16, block=BLOCK):
+    spread = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     return (codes.float() * spread[..., : codes.shape[-2], : codes.shape[-1]]).to(dtype)
 
 
-def scales_for(codes):
-    blocks = (-(-size // step) for size, step in zip(codes.shape[-2:], BLOCK, strict=True))
+def scales_for(codes, block=BLOCK):
+    blocks = (-(-size // step) for size, step in zip(codes.shape[-2:], block, strict=True))
     return torch.rand(*codes.shape[:-2], *blocks, generator=torch.Generator().manual_seed(codes.numel())) / 100 + 0.001
 
 
@@ -44,16 +44,32 @@ def quantised(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
-def test_all_256_codes_equal_a_plain_fp32_computation(kind, dtype, device, tmp_path, out, monkeypatch):
+@pytest.mark.parametrize("block", [BLOCK, [128, 128]], ids=["computed", "looked up"])
+def test_all_256_codes_equal_a_plain_fp32_computation(block, kind, dtype, device, tmp_path, out, monkeypatch):
     monkeypatch.setenv(STAND_IN, "cpu")
-    codes = (torch.arange(2 * 257 * 41) % 256).to(torch.uint8).view(kind).reshape(2, 257, 41)
-    (source := tmp_path / "fp8").mkdir()
-    save_file({"w": codes, "w_scale_inv": scales_for(codes)}, source / "model.safetensors")
-    (source / "config.json").write_text("{}")
-    edit_config(source, quantization_config=FP8)
-    streamconv.convert(source, out, to="hf", dtype=str(dtype), device=device)
-    (ours,), expected = weights(out).values(), dequantised(codes, scales_for(codes), dtype)
+    codes = (torch.arange(2 * 257 * 301) % 256).to(torch.uint8).view(kind).reshape(2, 257, 301)
+    scales = scales_for(codes, block)
+    streamconv.convert(one_weight(tmp_path, codes, scales, block), out, to="hf", dtype=str(dtype), device=device)
+    (ours,), expected = weights(out).values(), dequantised(codes, scales, dtype, block)
     assert torch.equal(ours.isnan(), expected.isnan()) and raw(ours[~ours.isnan()]) == raw(expected[~ours.isnan()])
+
+
+def one_weight(folder, codes, scales, block):
+    (source := folder / "fp8").mkdir(exist_ok=True)
+    save_file({"w": codes, "w_scale_inv": scales}, source / "model.safetensors")
+    (source / "config.json").write_text("{}")
+    edit_config(source, quantization_config=FP8 | {"weight_block_size": block})
+    return source
+
+
+def test_only_a_code_that_occurs_can_overflow(tmp_path, out, refused):
+    values, scales = torch.full((128, 128), 2.0), torch.tensor([[1000.0]])
+    source = one_weight(tmp_path, values.to(torch.float8_e4m3fn), scales, [128, 128])
+    streamconv.convert(source, tmp_path / "fits", to="hf", dtype="fp16")
+    assert (weights(tmp_path / "fits")["w"] == 2000).all()
+    values[77, 5] = 448
+    one_weight(tmp_path, values.to(torch.float8_e4m3fn), scales, [128, 128])
+    assert "too large for fp16" in refused(source, "--to", "hf", "--dtype", "fp16", status=1)
 
 
 def test_dequantising_keeps_the_router_bias_in_fp32_and_clears_the_config(quantised, tmp_path, out):

@@ -1,6 +1,7 @@
 """Random chains of lazy operations give what eager torch gives, on both array libraries."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +22,8 @@ libraries = pytest.mark.parametrize("arrays", [Arrays(), TorchArrays(DEVICE)], i
 
 def evaluate(tensor, arrays, tile=1 << 20, budget=1 << 20):
     evaluator = Evaluator(Reader(arrays, budget))
-    return b"".join(data for stretch in cutting.stretches(tensor) for data in evaluator.stream(stretch, tile))
+    with mock.patch.object(cutting, "LONG_RUN", tile // 2):
+        return b"".join(data for stretch in cutting.stretches(tensor) for data in evaluator.stream(stretch, tile))
 
 
 @st.composite

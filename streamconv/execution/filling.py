@@ -1,0 +1,82 @@
+"""One window of an output file while it is written and summed."""
+
+from bisect import bisect_left, bisect_right
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from streamconv.containers.extents import Extent
+from streamconv.plans import Window, flat_range
+from streamconv.storage.volumes import Write, volume_for
+from streamconv.tensors import Literal, Tensor
+from streamconv.tensors.cutting import stretches
+from streamconv.tensors.evaluation import TILE, Evaluator
+
+# A hint between this process's threads: two that write one file wait for each other in the kernel.
+_being_written: set[str] = set()
+
+Piece = tuple[int, Tensor]  # a stretch, after the index of its extent in the window
+
+
+class Filler:
+    """Without a draft, the window is only summed."""
+
+    def __init__(self, window: Window, writers: ExitStack) -> None:
+        self.window = window
+        self.offsets = [extent.offset for extent in window.extents]
+        self.crcs = [0] * len(window.extents)
+        self.write: Write = lambda buffers: None
+        self.writer = writers.enter_context(ExitStack())  # closing it syncs or uploads
+        if window.draft:
+            writer = volume_for(window.draft).writer(window.draft, window.number, window.start, window.stop)
+            self.write = self.writer.enter_context(writer)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.window.draft in _being_written
+
+    def pieces(self, skip: int, until: int) -> list[Piece]:
+        """The stretches in that range of the window."""
+        window, pieces = self.window, list[Piece]()
+        start, stop = window.start + skip, min(window.start + until, window.stop)
+        if start >= stop:
+            return []
+        numbers = range(max(bisect_right(self.offsets, start) - 1, 0), bisect_left(self.offsets, stop))
+        for n in numbers:
+            extent = window.extents[n]
+            tensor = extent.tensor
+            if n == numbers[0] or n == numbers[-1]:
+                first, last = max(start - extent.offset, 0), min(stop, extent.end) - extent.offset
+                if last - first < tensor.nbytes:
+                    tensor = flat_range(tensor, first // tensor.dtype.size, last // tensor.dtype.size)
+            for stretch in stretches(tensor):
+                pieces.append((n, stretch))
+        return pieces
+
+    def advance(self, evaluator: Evaluator, pieces: list[Piece], tile: int) -> None:
+        """Small buffers are written together, since each call hands the interpreter's lock to another thread."""
+        _being_written.add(self.window.draft)
+        extents, crcs, batch, size = self.window.extents, self.crcs, [], 0
+        try:
+            for n, tensor in pieces:
+                for data in evaluator.stream(self._sealed(extents[n], tensor) if extents[n].seals else tensor, tile):
+                    crcs[n] = crc32(data, crcs[n])
+                    batch.append(data)
+                    if (size := size + len(data)) >= TILE // 2:
+                        self.write(batch)
+                        batch, size = [], 0
+            self.write(batch)
+        finally:
+            _being_written.discard(self.window.draft)
+
+    def _sealed(self, extent: Extent, part: Tensor) -> Tensor:
+        """`part` of the extent, with the checksums filled in."""
+        data = bytearray(extent.literal_bytes)
+        for position, offset in extent.seals:
+            crc = self.window.earlier_crcs.get(offset, 0)
+            n = bisect_right(self.offsets, offset) - 1
+            if n >= 0 and self.offsets[n] == offset:
+                crc = crc32_combine(crc, self.crcs[n], self.window.share(self.window.extents[n]))
+            data[position : position + 4] = crc.to_bytes(4, "little")
+        return replace(part, source=Literal(bytes(data)))

@@ -1,0 +1,19 @@
+"""Numbers of bytes, as people write and read them."""
+
+import re
+
+
+def parse_size(text: str) -> int:
+    """GB is a power of 1000 and GiB of 1024, in any case, as in transformers."""
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        raise ValueError(text)
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
