@@ -4,7 +4,6 @@ import argparse
 import compileall
 import json
 import random
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +14,8 @@ from benchmarks.cases import GB, GROUPS, INTERFACES, LLAMA, SMOLLM2, Case
 from tests.consumers.minio import serving
 
 STREAMCONV = [sys.executable, "-m", "streamconv"]
-COLUMNS = "Job", "GB", "Seconds", "CPU s", "MiB", "GB read", "Copy s", "x copy", "Peer s", "Peer MiB", "x faster"
+COLUMNS = "Job", "GB", "Seconds", "CPU s", "MiB", "Read", "Copy s", "x copy", "Peer s", "Peer MiB", "x faster"
+PEER_REPEATS = 2
 
 
 def module(name):
@@ -25,7 +25,7 @@ def module(name):
 class Bench:
     def __init__(self, disk, tmpfs, seed, repeats):
         self.disk, self.tmpfs, self.seed, self.repeats = disk, tmpfs, seed, repeats
-        self.sources, self.bars = {}, {}
+        self.sources, self.bars, self.remarks = {}, {}, []
 
     def source(self, steps, size):
         """Made on first use. Only the sources of one shape are kept, to bound the disk space."""
@@ -40,24 +40,19 @@ class Bench:
             m.timed([*STREAMCONV, "convert", steps[0], folder, "--to", "hf"])
         elif not before:
             m.timed([*module("synthetic"), folder, steps[0], size, self.seed])
-        elif steps[-1] == "train":
-            m.timed([*module("training_run"), before, folder])
-        elif steps[-1] == "compress":
-            m.timed([*module("peers"), "to_hdf5", before, folder, "compressed"])
-            shutil.copy(before / "params.yaml", folder)
-        else:
+        elif steps[-1].startswith("--"):
             m.timed([*STREAMCONV, "convert", before, folder, *steps[-1].split()])
+        else:
+            m.timed([*module("foreign"), steps[-1], before, folder])
         m.timed(["sync", *m.files(folder)])
         return folder
 
-    def once(self, case, argv, source, size):
-        out = self.output(case)
-        m.remove(out)
+    def once(self, case, argv, source, size, huge=False):
+        m.remove(self.output(case))
+        m.evict(source) if case.cold else m.warm(source)
         if not case.on_disk:
-            m.touch_memory(self.tmpfs, size * 9 // 8)
-        if case.cold:
-            m.evict(source)
-        return m.timed(argv)
+            m.touch_memory(self.tmpfs, size * 9 // 8, huge)
+        return m.timed(argv, huge_pages=case.huge_pages)
 
     def output(self, case):
         return (self.disk if case.on_disk else self.tmpfs) / "out"
@@ -67,38 +62,28 @@ class Bench:
         if "{source}" in case.job:
             places = {"source": source, "origin": self.source(case.source[:1], case.size)}
             argv = [*STREAMCONV, *(word.format(**places) for word in case.job.split())]
-            ours = m.median([m.timed(argv) for _ in range(self.repeats)])
+            ours = m.fastest([m.timed(argv) for _ in range(self.repeats)])
             return case.title, m.size_of(source) / 1e9, ours.wall, ours.cpu, ours.memory >> 20
-        size = json.loads(
-            m.timed([*STREAMCONV, "plan", source, *case.job.split(" --device")[0].split(), "--json"]).out
-        )["size"]
-        plain = source if case.cold else self.disk / "plain"
-        if not case.cold:
-            m.fill(plain, size)
-            m.warm(source)
-            m.warm(plain)
+        plan = m.timed([*STREAMCONV, "plan", source, *case.job.split(" --device")[0].split(), "--json"])
+        size, plain = json.loads(plan.out)["size"], source if case.cold else self.disk / "plain"
+        m.remove(self.disk / "plain") if case.cold else m.fill(plain, size)
+        repeats = range(1 if case.cold else self.repeats)
+        copy = m.fastest([self.once(case, m.parallel_copy(plain, out), plain, size) for _ in repeats])
         convert = [*STREAMCONV, "convert", source, out, *case.job.split(), "--json"]
-        rounds = [
-            (self.once(case, m.parallel_copy(plain, out), plain, size), self.once(case, convert, source, size))
-            for _ in range(1 if case.cold else self.repeats)
-        ]
-        copy, ours = map(m.median, zip(*rounds, strict=True))
-        read = json.loads(ours.out)["bytes_read"]
-        cells = (
-            case.title,
-            size / 1e9,
-            ours.wall,
-            ours.cpu,
-            ours.memory >> 20,
-            read / 1e9,
-            copy.wall,
-            ours.wall / copy.wall,
-        )
+        ours = m.fastest([self.once(case, convert, source, size, case.huge_pages) for _ in repeats])
+        read = json.loads(ours.out)["bytes_read"] / m.size_of(source)
+        cells = case.title, size / 1e9, ours.wall, ours.cpu, ours.memory >> 20, read, copy.wall, ours.wall / copy.wall
+        if case.check:
+            name, *arguments = case.check.split()
+            self.remarks.append(m.timed([*module(name), source, out, *arguments]).out)
         if case.peer:
             name, *arguments = case.peer.split()
-            peer = self.once(case, [*module("peers"), name, source, out, *arguments], source, 2 * size)
+            holder, _, name = name.rpartition(".")
+            argv = [*module(holder or "peers"), name, source, out, *arguments]
+            peer = m.fastest([self.once(case, argv, source, min(2 * size, 9 * GB)) for _ in repeats[:PEER_REPEATS]])
             cells += peer.wall, peer.memory >> 20, peer.wall / ours.wall
-            self.bars[case.title] = copy.wall, ours.wall, peer.wall
+            if not case.title.startswith("The same"):
+                self.bars[case.title] = copy.wall, ours.wall, peer.wall
         m.remove(out)
         return cells
 
@@ -113,15 +98,22 @@ class Bench:
         table(("Llama to TP4 x PP2, from Python", "Seconds", "GB/s once started", "MiB"))
         for title, (name, value) in INTERFACES.items():
             runs = [self.once(case, [*step, name, source, out, value], source, 0) for _ in range(self.repeats)]
-            report(title, sorted(runs, key=lambda timing: float(timing.out.split()[-1]))[len(runs) // 2])
+            report(title, max(runs, key=lambda timing: float(timing.out.split()[-1])))
         m.remove(out)
         with serving(self.tmpfs / "minio") as env:
             m.timed([*step, "upload", self.source(LLAMA, GB), "s3://bucket/source"], env)
             for delay in 0, 0.05:
-                m.touch_memory(self.tmpfs, 2 * GB)
+                m.touch_memory(self.tmpfs, 2 * GB, huge=False)
                 timing = m.timed([*step, "s3", "s3://bucket/source", f"s3://bucket/{delay}", delay], env)
                 report(f"1 GB, MinIO to MinIO, {delay * 1000:g} ms added", timing)
+            m.touch_memory(self.tmpfs, 2 * GB, huge=False)
+            report("1 GB, copied through boto3", m.timed([*step, "s3_copy", "source", "copy"], env))
         m.remove(self.tmpfs / "minio")
+        table(("1 GB on a Ray cluster", "Nodes", "Read"))
+        figures = m.timed([*step, "nodes", self.source(LLAMA, GB), out]).out.splitlines()
+        for title, (nodes, read) in zip(("hf to TP16", "TP16 to hf"), map(str.split, figures), strict=True):
+            line((title, nodes, float(read)))
+        m.remove(out)
         table(("Tasks that do nothing", "Tasks a second"))
         for title, ray in ("Threads", "off"), ("Ray", "local"):
             line((title, round(float(m.timed([*step, "driver", ray]).out.split()[-1]))))
@@ -146,11 +138,11 @@ def main():
     parser.add_argument("--disk", help="where sources go (default: the temporary folder)")
     parser.add_argument("--tmpfs", default="/dev/shm", help="where outputs go")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
     compileall.compile_dir(Path(__file__).parents[1] / "streamconv", quiet=1)  # as an installation has it
-    print(f"Seed {options.seed}, {m.CORES} cores, medians of {options.repeats}.")
+    print(f"Seed {options.seed}, {m.CORES} cores, the fastest of {options.repeats}.")
     with tempfile.TemporaryDirectory(dir=options.disk) as disk, tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs:
         bench = Bench(Path(disk), Path(tmpfs), options.seed, options.repeats)
         for group in options.groups:
@@ -162,6 +154,7 @@ def main():
             for case in GROUPS[group]:
                 if options.only in case.title:
                     line(bench.row(case), len(columns))
+    print("", *bench.remarks, sep="\n")
     if options.chart:
         options.chart.write_text(chart.svg(bench.bars))
 

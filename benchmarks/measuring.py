@@ -1,18 +1,19 @@
 """Times whole processes. This one stays small, since a child's peak memory starts from its parent's."""
 
+import ctypes
 import os
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from streamconv.storage import huge_pages
+from streamconv.storage.huge_pages import request
 
 CORES = len(os.sched_getaffinity(0))
+PR_SET_THP_DISABLE = 41
 BLOCK = os.urandom(1 << 22)
 
 
@@ -24,11 +25,16 @@ class Timing:
     out: str
 
 
-def timed(argv, env=None):
+def timed(argv, env=None, huge_pages=True):
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
         process = subprocess.Popen(
-            [*map(str, argv)], stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | (env or {})
+            [*map(str, argv)],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env=os.environ | (env or {}),
+            preexec_fn=None if huge_pages else lambda: ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0),
         )
         out = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -38,9 +44,9 @@ def timed(argv, env=None):
     return Timing(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10, out)
 
 
-def median(timings):
-    walls, cpus = [t.wall for t in timings], [t.cpu for t in timings]
-    return Timing(statistics.median(walls), statistics.median(cpus), max(t.memory for t in timings), timings[0].out)
+def fastest(timings):
+    """A shared machine only ever adds time. The memory is the most of any."""
+    return replace(min(timings, key=lambda timing: timing.wall), memory=max(timing.memory for timing in timings))
 
 
 def files(folder):
@@ -96,4 +102,4 @@ def touch_memory(tmpfs, size, huge):
         return remove(tmpfs / "touched")
     with tempfile.NamedTemporaryFile(dir=tmpfs) as file, ThreadPoolExecutor(CORES) as pool:
         file.truncate(size)
-        return list(pool.map(lambda at: huge_pages.request(file.name, at, at + (1 << 27)), range(0, size, 1 << 27)))
+        return list(pool.map(lambda at: request(file.name, at, at + (1 << 27)), range(0, size, 1 << 27)))

@@ -6,23 +6,32 @@ Each syncs its output, as streamconv does.
 import json
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
-COLUMN_PARALLEL, ROW_PARALLEL = (
-    ("qkv", "fc1", "embed_tokens", "wte", "lm_head"),
-    ("o_proj", "out_proj", "down_proj", "fc2"),
+COLUMN_PARALLEL = (
+    "qkv",
+    "fc1",
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "lm_head",
+    "output_layer",
+    "query",
+    "h_to_4h",
 )
+ROW_PARALLEL = ("o_proj", "out_proj", "down_proj", "linear_proj", "fc2", "dense.", "4h_to_h")
 
 
-def _load(source):
+def load(source):
     return {name: t for file in sorted(source.glob("*.safetensors")) for name, t in load_file(file).items()}
 
 
 def _fused(source, tp):
-    config, state = json.loads((source / "config.json").read_text()), _load(source)
+    config, state = json.loads((source / "config.json").read_text()), load(source)
     groups = config.get("num_key_value_heads") or config.get("num_attention_heads")
 
     def fuse(parts, new, count):
@@ -38,13 +47,26 @@ def _fused(source, tp):
 
 
 def _axis(name, tensor):
-    return (
-        0
-        if any(word in name for word in COLUMN_PARALLEL)
-        else 1
-        if tensor.ndim > 1 and any(word in name for word in ROW_PARALLEL)
-        else None
-    )
+    if "norm" not in name and any(word in name for word in COLUMN_PARALLEL):
+        return 0
+    return 1 if tensor.ndim > 1 and any(word in name for word in ROW_PARALLEL) else None
+
+
+def _flat(tree, prefix=""):
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def _stages(source):
+    """The args, and each stage's TP ranks."""
+    stages = defaultdict(list)
+    for path in sorted(source.rglob("model_optim_rng.pt")):
+        saved = torch.load(path, weights_only=False, mmap=True)
+        stages[path.parent.name[10:]].append(dict(_flat(saved["model"])))
+    return saved["args"], stages
 
 
 def to_ranks(source, target, tp="1", pp="1", dtype=None):
@@ -72,37 +94,61 @@ def to_ranks(source, target, tp="1", pp="1", dtype=None):
             torch.save({"model": copies}, target / f"rank_{rank}_{stage}.pt")
 
 
-def from_ranks(source, target, *_):
+def from_ranks(source, target):
     """Load every rank, cat, split the fused tensors, and save."""
-    ranks = {
-        path.parent.name: torch.load(path, weights_only=False) for path in sorted(source.rglob("model_optim_rng.pt"))
-    }
-    args, state = next(iter(ranks.values()))["args"], {}
-    for stage in sorted({name[10:] for name in ranks}):
-        shards = [rank["model"] for name, rank in ranks.items() if name[10:] == stage]
-        for name in [name for name, tensor in shards[0].items() if tensor is not None]:
-            parts = [shard.pop(name) for shard in shards]
-            if name.endswith("qkv.weight"):
+    (args, stages), state = _stages(source), {}
+    for stage, shards in stages.items():
+        for name in shards[0]:
+            parts, axis = [shard[name] for shard in shards], _axis(name, shards[0][name])
+            if name.endswith(("qkv.weight", "query_key_value.weight")):
                 grouped = torch.cat(parts).unflatten(0, (args.num_query_groups, -1))
                 rows = [grouped.shape[1] - 2 * args.kv_channels, args.kv_channels, args.kv_channels]
-                state |= {
-                    f"{stage}{name}{n}": t.flatten(0, 1).contiguous() for n, t in enumerate(grouped.split(rows, 1))
-                }
+                for n, part in enumerate(grouped.split(rows, 1)):
+                    state[f"{stage}{name}{n}"] = part.flatten(0, 1).contiguous()
             elif name.endswith("fc1.weight"):
                 state |= {f"{stage}{name}{n}": torch.cat([part.chunk(2)[n] for part in parts]) for n in (0, 1)}
             else:
-                state[stage + name] = (
-                    parts[0] if parts[0].ndim == 1 else torch.cat(parts, int("proj" in name or "fc2" in name))
-                )
+                state[stage + name] = parts[0] if axis is None else torch.cat(parts, axis)
     save_file(state, target / "model.safetensors")
 
 
-def to_dcp(source, target):
+def to_fewer_ranks(source, target, tp):
+    """Load every rank, cat the neighbours, and save one stage."""
+    stages = _stages(source)[1]
+    for rank in range(int(tp)):
+        state = {}
+        for stage, shards in stages.items():
+            count = len(shards) // int(tp)
+            for name, first in shards[0].items():
+                parts, axis = [shard[name] for shard in shards[rank * count :][:count]], _axis(name, first)
+                if name.endswith("fc1.weight"):
+                    parts = [part.chunk(2)[n] for n in (0, 1) for part in parts]
+                state[stage + name] = parts[0] if axis is None else torch.cat(parts, axis)
+        torch.save({"model": state}, target / f"rank_{rank}.pt")
+
+
+def with_mbridge(source, target, tp, pp):
+    from tests.consumers import environments
+
+    sys.path[:0] = [str(environments.folder(name)) for name in ("mbridge", "megatron-0.16.1")]
+    from benchmarks import mbridge_peer
+
+    mbridge_peer.convert(source, target, int(tp), int(pp))
+
+
+def save_dcp(state, target):
     from torch.distributed import checkpoint
 
-    checkpoint.save(
-        _fused(source, 1)[1], storage_writer=checkpoint.FileSystemWriter(target, thread_count=2), no_dist=True
-    )
+    checkpoint.save(state, storage_writer=checkpoint.FileSystemWriter(target, thread_count=2), no_dist=True)
+
+
+def to_dcp(source, target):
+    save_dcp(_fused(source, 1)[1], target)
+
+
+def from_mega(source, target):
+    state = {name: t for path in source.glob("*.pt") for name, t in torch.load(path, mmap=True).items()}
+    save_file(state, target / "model.safetensors")
 
 
 def from_dcp(source, target):
@@ -122,21 +168,17 @@ def to_flash(source, target):
     save_file(_fused(source, 1)[1], target / "model.safetensors")
 
 
-def to_hdf5(source, target, compressed=""):
-    """With `compressed`, as the vendor writes: h5py's automatic tiles, and LZ4."""
+def save_hdf5(items, target, **options):
     import h5py
-    import hdf5plugin
 
     with h5py.File(target / "model.mdl", "w") as file:
         file.attrs.update({"__version__": 0.4, "__spec__": ""})
-        items = (
-            ((n, d[()]) for n, d in h5py.File(source / "model.mdl").items())
-            if compressed
-            else ((n, t.view(torch.int16).numpy()) for n, t in _load(source).items())
-        )
         for name, values in items:
-            dataset = file.create_dataset(name, data=values, **hdf5plugin.LZ4() if compressed else {})
-            dataset.attrs["is_bfloat16"] = values.dtype == "int16"
+            file.create_dataset(name, data=values, **options).attrs["is_bfloat16"] = values.dtype == "int16"
+
+
+def to_hdf5(source, target):
+    save_hdf5(((name, tensor.view(torch.int16).numpy()) for name, tensor in load(source).items()), target)
 
 
 def from_hdf5(source, target):

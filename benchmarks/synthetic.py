@@ -1,4 +1,7 @@
-"""Checkpoints of true shapes and meaningless values: `python -m benchmarks.synthetic FOLDER NAME BYTES SEED`."""
+"""Checkpoints of true shapes and meaningless values: `python -m benchmarks.synthetic FOLDER NAME BYTES SEED`.
+
+With 0 bytes, the files are sparse.
+"""
 
 import json
 import random
@@ -16,7 +19,6 @@ OPT = {"model_type": "opt", "vocab_size": 50272}
 DEEPSEEK = {"model_type": "deepseek_v3", "num_nextn_predict_layers": 0}
 FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
 FIXED = {
-    "opt-4gb": OPT | {"hidden_size": 2560, "num_hidden_layers": 24, "num_attention_heads": 32, "ffn_dim": 10240},
     "opt-175b": OPT | {"hidden_size": 12288, "num_hidden_layers": 96, "num_attention_heads": 96, "ffn_dim": 49152},
     "kimi-k2": DEEPSEEK
     | FP8
@@ -29,6 +31,8 @@ def config_for(name, size, rng):
     """Widths are drawn at random, and the depth brings the size near `size`."""
     if name in FIXED:
         return FIXED[name]
+    if ":" in name:  # a true shape with fewer layers
+        return FIXED[name.partition(":")[0]] | {"num_hidden_layers": int(name.partition(":")[2])}
     scale = max(round((size / 4e9) ** 0.4 * rng.randint(8, 12)), 2)
     hidden, vocab = 256 * scale, rng.randint(3000, 5000) * scale + 1
     llama = {
@@ -103,8 +107,7 @@ def make(folder, name, size, seed):
         return write(folder, {"model_type": "unknown"}, {"table": zeros((size // 8192, 4096), DType.BF16)}, size)
     config = config_for(name, size, random.Random(f"{name}{seed}"))
     tensors = tensors_of(config)
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    return write(folder, config, tensors, None, seed, lambda _: total < 10**11)
+    return write(folder, config, tensors, None, seed, lambda _: size > 0)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
         out = np.empty((last - first, *self.shape[1:]), np.uint8)
         for band in range(first // height, -(-last // height)):
             top, bottom = max(band * height, first), min((band + 1) * height, last)
-            for corner, data in zip(columns, self._tiles(table[band].tolist()), strict=True):
+            for corner, data in zip(columns, self.tiles(table[band].tolist()), strict=True):
                 box = out[
                     top - first : bottom - first, *(slice(c, c + n) for c, n in zip(corner, self.tile[1:], strict=True))
                 ]
@@ -43,7 +43,7 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
                 box[...] = tile[*map(slice, box.shape)]  # tiles at the edges are stored whole
         return out.reshape(-1)[start - first * row_bytes : stop - first * row_bytes].data
 
-    def _tiles(self, entries: list[list[int]]) -> Iterator[Buffer]:
+    def tiles(self, entries: list[list[int]]) -> Iterator[Buffer]:
         start, stop = min(at for at, _, _ in entries), max(at + size for at, size, _ in entries)
         is_compact = stop - start <= 2 * sum(size for _, size, _ in entries)
         run = memoryview(self.file.read(start, stop) if is_compact else b"")

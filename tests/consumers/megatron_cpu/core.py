@@ -48,7 +48,7 @@ def logits(
     def on_rank():
         shims.install()
         mpu.initialize_model_parallel(**sizes)
-        chunks = _build(hf, sizes | stages, rows or math.ceil(hf.vocab_size / (128 * tp)) * 128 * tp, vpp)
+        chunks = build(hf, sizes | stages, rows or math.ceil(hf.vocab_size / (128 * tp)) * 128 * tp, vpp)
         shims.poison(chunks)
         _load(checkpoint, chunks, pp, ep)
         return shims.forward(chunks, ids)
@@ -142,7 +142,7 @@ def _describe_deepseek(hf):
     return config | {name: rope[name] for name in shared if name in rope}
 
 
-def _build(hf, layout, rows, vpp):
+def build(hf, layout, rows, vpp, dtype=torch.float32):
     words, model_words = _describe(hf)
     config = (MLATransformerConfig if "kv_lora_rank" in words else TransformerConfig)(
         **words,
@@ -150,8 +150,8 @@ def _build(hf, layout, rows, vpp):
         transformer_impl="local",
         use_cpu_initialization=True,
         perform_initialization=False,
-        params_dtype=torch.float32,
-        pipeline_dtype=torch.float32,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
         moe_grouped_gemm=False,
         moe_router_load_balancing_type="none",
         moe_token_dispatcher_type="alltoall",
