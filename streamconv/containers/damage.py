@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from streamconv.errors import RefusedError, StreamconvError
 from streamconv.storage import File
-from streamconv.tensors import Shape
+from streamconv.tensors import Shape, interned
 
 # A model of a trillion parameters has 140,000 tensors.
 MOST_TENSORS = 1_000_000
@@ -29,7 +29,7 @@ def counts(values: object) -> Shape:
     if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 63 for n in values):
         raise ValueError("a size or an offset is not a whole number")
     require_at_most(len(values), MOST_AXES, "axes in one tensor")
-    return tuple(values)
+    return interned(tuple(values))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from streamconv.containers.extents import ALIGNMENT, Extent, Extents
 from streamconv.containers.pickles import Global, Pairs, Record, Spelt
 from streamconv.containers.zips import DATA_ALIGNMENT
 from streamconv.errors import RefusedError
-from streamconv.tensors import DType, Shape, Tensor, literal, zeros
+from streamconv.tensors import DType, Shape, Tensor, interned, literal, zeros
 
 # A chunk's directory holds the CRC of its data, so a chunk lies within one task. Tasks meet between runs of chunks.
 LARGEST_CHUNK, SHORTEST_RUN = 32 << 20, 8 << 20
@@ -30,6 +30,10 @@ class Chunk(NamedTuple):
     offsets: Shape
     tensor: Tensor
 
+    @property
+    def sizes(self) -> Shape:
+        return (1,) * (len(self.shape) - len(self.tensor.shape)) + self.tensor.shape
+
 
 def chunks_of(key: str, stack: Shape, index: Shape, tensor: Tensor) -> Iterator[Chunk]:
     """`tensor` is at `index` along the leading axes `stack` of the tensor `key`."""
@@ -39,7 +43,7 @@ def chunks_of(key: str, stack: Shape, index: Shape, tensor: Tensor) -> Iterator[
     for start in range(0, rows, step):
         part = tensor.narrow(0, start, min(start + step, rows))
         offsets = (*index, start) + (0,) * (len(tensor.shape) - 1)
-        yield Chunk(key, stack + tensor.shape, offsets, part.reshape((1,) * len(stack) + part.shape))
+        yield Chunk(key, interned(stack + tensor.shape), offsets, part)
 
 
 def lay_out(
@@ -66,8 +70,9 @@ def lay_out(
         return head, replace(tail, tensor=literal(tail.literal_bytes + bytes(-tail.end % DATA_ALIGNMENT))), tail.end
 
     places, position = [], 0
-    for key, _, offsets, tensor in chunks:
-        head, tail, length = around(tensor.shape, tensor.dtype)
+    for chunk in chunks:
+        key, _, offsets, tensor = chunk
+        head, tail, length = around(chunk.sizes, tensor.dtype)
         data, size = Extent(head.end, tensor, f"{key}{list(offsets)}"), tensor.nbytes
         places.append(add((position + size // 2) * count // total, (head, data, tail), length))
         position += size
@@ -82,7 +87,7 @@ def _metadata(chunks: Sequence[Chunk], places: Sequence[Location], objects: Mapp
     for chunk in chunks:
         by_key[chunk.key].append(chunk)
 
-    @functools.cache
+    @functools.lru_cache(4096)
     def size(values: Shape) -> Spelt:
         return pickles.spell(Record(Global("torch", "Size"), (values,)))
 
@@ -95,7 +100,7 @@ def _metadata(chunks: Sequence[Chunk], places: Sequence[Location], objects: Mapp
             strided = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
             contiguous = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
             properties = Global("torch", dtype.value), strided, False, contiguous, False
-            boxes = ({"offsets": size(part.offsets), "sizes": size(part.tensor.shape)} for part in parts)
+            boxes = ({"offsets": size(part.offsets), "sizes": size(part.sizes)} for part in parts)
             fields = {
                 "properties": Record.instance(_MODULE, "TensorProperties", properties),
                 "size": size(parts[0].shape),

@@ -92,7 +92,10 @@ class _Speller:
         raise TypeError(f"cannot pickle {kind.__name__}")
 
     def _spell_all(self, items: Iterable[Any]) -> bytes:
-        return op.MARK + b"".join(map(self.spell, items))
+        spelt = bytearray(op.MARK)
+        for item in items:
+            spelt += self.spell(item)
+        return bytes(spelt)
 
     def _spell_name(self, name: str | Global) -> bytes:
         if isinstance(name, str):

@@ -99,5 +99,6 @@ def _sums(tasks: Sequence[Task], done: Mapping[int, Done]) -> Sums:
             for window, crcs in zip(task.windows, done[number].crcs, strict=True):
                 known = sums[window.path]
                 for extent, crc in zip(window.extents, crcs, strict=True):
-                    known[extent.offset] = crc32_combine(known.get(extent.offset, 0), crc, window.share(extent))
+                    earlier = known.get(extent.offset)
+                    known[extent.offset] = crc32_combine(earlier, crc, window.share(extent)) if earlier else crc
     return sums

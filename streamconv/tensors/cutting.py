@@ -1,5 +1,7 @@
 """Cutting a tensor into parts whose bytes, one after another, are the tensor's."""
 
+from math import prod
+
 from streamconv.tensors.lazy import Concat, Elementwise, Merged, Tensor, View
 
 # Stored bytes of this length are worth a read and a write of their own.
@@ -15,7 +17,7 @@ def stretches(tensor: Tensor) -> list[Tensor]:
         tensor = tensor.within_layout()
     if isinstance(tensor, Merged):
         return stretches(tensor.inner)
-    if isinstance(tensor, Concat) and tensor.axis == 0:
+    if isinstance(tensor, Concat) and prod(tensor.shape[: tensor.axis]) == 1:
         return [stretch for part in tensor.parts for stretch in stretches(part)]
     if all(map(_has_long_rows, tensor.views())):
         return [stretch for row in range(tensor.shape[0]) for stretch in stretches(tensor.select(row))]

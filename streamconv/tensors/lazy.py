@@ -144,7 +144,7 @@ class View(Tensor, frozen=True, gc=False):
         return View(shape, self.dtype, self.source, self.offset + skip * self.dtype.size, strides, self.origin)
 
     def _reshape(self, shape: Shape) -> Tensor:
-        return self._with(shape, row_major(shape)) if self.is_contiguous else super()._reshape(shape)
+        return self._with(interned(shape), row_major(shape)) if self.is_contiguous else super()._reshape(shape)
 
     def _narrow(self, axis: int, start: int, stop: int) -> "View":
         return self._with(_put(self.shape, axis, stop - start), self.strides, start * self.strides[axis])
@@ -337,7 +337,7 @@ def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     shape = _put(first.shape, axis, bounds[-1])
     if 0 in shape:
         return zeros(shape, first.dtype)
-    return parts[0] if len(parts) == 1 else Concat(shape, first.dtype, tuple(parts), axis, bounds)
+    return parts[0] if len(parts) == 1 else Concat(interned(shape), first.dtype, tuple(parts), axis, interned(bounds))
 
 
 def stored(source: Source, offset: int, shape: Shape, dtype: DType, origin: str = "") -> View:
@@ -345,7 +345,7 @@ def stored(source: Source, offset: int, shape: Shape, dtype: DType, origin: str 
 
 
 def literal(data: bytes, dtype: DType = DType.U8) -> View:
-    return View((len(data) // dtype.size,), dtype, Literal(data), 0, (1,))
+    return View(interned((len(data) // dtype.size,)), dtype, Literal(data), 0, (1,))
 
 
 def whole_file(file: File) -> View:
@@ -356,7 +356,13 @@ def zeros(shape: Shape, dtype: DType) -> View:
     return View(shape, dtype, Literal(bytes(dtype.size)), 0, (0,) * len(shape))
 
 
-@functools.lru_cache(4096)  # a model has many tensors and few shapes
+@functools.lru_cache(4096)
+def interned(shape: Shape) -> Shape:
+    """A model has many tensors and few shapes, so a shape is kept once, and what follows from it is remembered."""
+    return shape
+
+
+@functools.lru_cache(4096)
 def row_major(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):

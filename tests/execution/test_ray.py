@@ -89,6 +89,17 @@ def test_an_unfit_node_gets_no_work(problem, tmp_path, out, expected):
     assert contents(out, manifest=True) == expected
 
 
+def test_a_node_where_actors_do_not_start_ends_a_job_that_has_no_other(tmp_path, out):
+    cluster, env = rig.ray_cluster()
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['zlib_ng'] = None")
+    cluster.add("bare", env_vars={"PYTHONPATH": str(tmp_path)}, resources={"bare": 1})
+    try:
+        status, _, err = rig.convert(job(out, ray="auto", ray_resources='{"bare": 1}'), env=env)
+    finally:
+        cluster.remove("bare")
+    assert status == 1 and "Is streamconv installed on every node?" in err and not out.exists()
+
+
 def test_workers_beyond_what_is_free_wait_for_a_node_and_use_it(out, expected):
     cluster, env = rig.ray_cluster()
     process = rig.start(job(out, ray="auto", workers=1, ray_resources='{"later": 1}'), env=env)

@@ -97,19 +97,18 @@ class Sharded:
 
     def gather(self, arch: Architecture, fetch: Callable[[Cell], Tensor | None]) -> dict[Role, Tensor]:
         """`fetch` gives the whole tensor of a cell's keys, or None to leave it out."""
-        found: dict[tuple[str, Shape], Tensor | None] = {}
-
-        def within(cell: Cell, position: Shape) -> Tensor | None:
-            """Remembered, since taking one layer out of a stack goes through all its experts."""
-            if (cell.keys[0], position) not in found:
-                outer = within(cell, position[:-1]) if position else fetch(cell)
-                found[cell.keys[0], position] = outer.select(position[-1]) if outer and position else outer
-            return found[cell.keys[0], position]
-
+        whole: dict[str, Tensor | None] = {}
+        layers: dict[tuple[str, int], Tensor] = {}  # taking one out of its stack goes through all its experts
         tensors: dict[Role, Tensor] = {}
         for cell in cells(arch, self.vocab_rows, self.stacks_layers):
-            if tensor := within(cell, cell.position[:-1]):
-                tensors |= cell.slot.unpack(tensor.select(cell.position[-1]) if cell.position else tensor)
+            key, position = cell.keys[0], cell.position
+            if key not in whole:
+                whole[key] = fetch(cell)
+            if (tensor := whole[key]) is None:
+                continue
+            if len(position) > 1:
+                tensor = layers[key, position[0]] = layers.get((key, position[0])) or tensor.select(position[0])
+            tensors |= cell.slot.unpack(tensor.select(position[-1]) if position else tensor)
         return tensors
 
     def _take(self, cell: Cell) -> Tensor:
