@@ -16,7 +16,7 @@ from streamconv.storage.volumes import LocalVolume, nearest_existing, volume_for
 # These take one writer for each file, in order, and have no atomic rename.
 OBJECT_MOUNTS = ("mountpoint-s3", "s3fs", "gcsfuse", "goofys", "geesefs", "rclone", "blobfuse")
 # A worker holds the parts of a task in memory, so tasks are smaller.
-S3_PARTS = Parts(smallest=8 << 20, most=10_000, largest_task=32 << 20)
+S3_PARTS = Parts(smallest=6 << 20, most=10_000, largest_task=24 << 20)
 
 
 def canonical(location: str) -> str:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from zlib_ng.zlib_ng import crc32
 
 from streamconv.execution.worker import Done
+from streamconv.storage import side_by_side
 from streamconv.storage.volumes import Volume
 
 log = logging.getLogger("streamconv")
@@ -52,10 +53,11 @@ class Journal:
         self.count = 0
 
     def read(self) -> list[Entry]:
-        entries = []
-        for name in sorted(self.volume.files(self.folder)):
+        entries, names = [], sorted(self.volume.files(self.folder))
+        records = side_by_side(lambda name: self.volume.get(f"{self.folder}/{name}"), names, self.folder)
+        for name, record in zip(names, records, strict=True):
             self.count = max(self.count, int(name) + 1 if name.isdecimal() else 0)
-            if entry := decode(self.volume.get(f"{self.folder}/{name}") or b""):
+            if entry := decode(record or b""):
                 entries.append(entry)
             else:
                 log.warning("%s/%s is damaged. The work that it recorded is done again.", self.folder, name)

@@ -86,8 +86,8 @@ def clear(destination: Destination) -> None:
     volume, work = destination.volume, destination.work
     journal = Journal(volume, f"{work}/{JOURNAL}", 0)
     if not destination.is_local:
-        for url in {url for entry in journal.read() for url in entry.urls if url.startswith(f"{destination.url}/")}:
-            volume.abandon(url)
+        urls = {url for entry in journal.read() for url in entry.urls if url.startswith(f"{destination.url}/")}
+        side_by_side(volume.abandon, list(urls), work)
     volume.remove(work, [f"{JOURNAL}/{name}" for name in volume.files(journal.folder)])
     if destination.is_local:
         for entry in [entry for entry in os.scandir(work) if entry.name != lease.FOLDER]:

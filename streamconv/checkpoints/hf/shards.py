@@ -11,7 +11,7 @@ from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError, some
 from streamconv.manifest import stays_inside
 from streamconv.model.ledger import Ledger
-from streamconv.storage import File
+from streamconv.storage import File, side_by_side
 from streamconv.tensors import Tensor, View
 
 # In the order that transformers prefers them.
@@ -25,8 +25,9 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
     if not name.endswith(INDEX):
         return state_dict(checkpoint.files[name], ledger)
     listed = _weight_map(checkpoint.files[name])
-    tensors: dict[str, Tensor] = {}
-    for shard, names in sorted(listed.items()):
+
+    def read(shard: str) -> dict[str, Tensor]:
+        held: dict[str, Tensor] = {}
         with ledger.gathering():
             if not stays_inside(shard) or "/" in shard:
                 raise RefusedError(f"{name} points to {shard}, outside its own folder. Mend the index.")
@@ -35,15 +36,19 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
                     f"{checkpoint.url}/{shard} is missing, and {name} lists it. Download or copy it again."
                 )
             held = state_dict(checkpoint.files[shard], ledger)
-            for key in held.keys() & tensors.keys():
-                ledger.refuse(f"{key} is stored twice, once in {shard}. Are these shards from two different saves?")
-            tensors |= held
-            if ghosts := sorted(names - held.keys()):
+            if ghosts := sorted(listed[shard] - held.keys()):
                 raise RefusedError(f"{name} puts {some(ghosts)} in {shard}, which lacks it. Are they from one save?")
-            if strays := sorted(held.keys() - names):
+            if strays := sorted(held.keys() - listed[shard]):
                 ledger.refuse(
                     f"{shard} holds {some(strays)}, and {name} does not put it there. Are they from one save?"
                 )
+        return held
+
+    tensors: dict[str, Tensor] = {}
+    for shard, held in zip(sorted(listed), side_by_side(read, sorted(listed), checkpoint.files[name].url), strict=True):
+        for key in held.keys() & tensors.keys():
+            ledger.refuse(f"{key} is stored twice, once in {shard}. Are these shards from two different saves?")
+        tensors |= held
     for stray in _unlisted_siblings(checkpoint, set(listed)):
         ledger.refuse(f"{stray} is numbered as one of the shards, and {name} does not list it. Mend the index.")
     return tensors
