@@ -80,6 +80,8 @@ GROUPS = {
         Case("Llama, TP4 x PP2, --memory 64MiB", LLAMA, f"{TP4_PP2} --memory 64MiB"),
         Case("Llama, hf to hf, no huge pages", LLAMA, "--to hf", huge_pages=False),
         Case("Llama, TP4 x PP2, no huge pages", LLAMA, TP4_PP2, huge_pages=False),
+    ],
+    "disk": [
         Case("Llama, TP4 x PP2, to disk", LLAMA, TP4_PP2, on_disk=True),
         Case("Llama, TP4 x PP2, cold cache, to disk", LLAMA, TP4_PP2, on_disk=True, cold=True),
     ],

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from streamconv.errors import RefusedError
-from streamconv.storage import huge_pages, local
+from streamconv.storage import huge_pages, libc, local
 from streamconv.storage.files import Buffer, store_for
 
 Write = Callable[[list[Buffer]], None]
@@ -120,6 +120,7 @@ class LocalVolume:
             waiting = deque(buffers)
             while waiting:
                 count = os.pwritev(descriptor, list(islice(waiting, MOST_BUFFERS)), start)
+                libc.start_writeback(descriptor, start, count)
                 start += count
                 while waiting and count >= len(waiting[0]):
                     count -= len(waiting.popleft())
