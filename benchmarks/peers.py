@@ -158,10 +158,10 @@ def from_dcp(source, target):
     dcp_to_torch_save(next(source.rglob(".metadata")).parent, target / "model.pt")
 
 
-def with_transformers(source, target, dtype="auto"):
+def with_transformers(source, target):
     from transformers import AutoModelForCausalLM
 
-    AutoModelForCausalLM.from_pretrained(source, dtype=dtype).save_pretrained(target, max_shard_size="1GB")
+    AutoModelForCausalLM.from_pretrained(source, dtype="auto").save_pretrained(target, max_shard_size="1GB")
 
 
 def to_flash(source, target):

@@ -155,7 +155,7 @@ def _windows(file: OutputFile, step: int, smallest: int) -> Iterator[Window]:
     assert all(edge % ALIGNMENT == 0 for edge in edges)
     offsets = [extent.offset for extent in file.extents]
     for number, (start, stop) in enumerate(pairwise([*edges, file.size])):
-        inside = file.extents[max(bisect_right(offsets, start) - 1, 0) : bisect_left(offsets, stop)]
+        inside = [file.extents[n] for n in reaching_into(offsets, start, stop)]
         yield Window(file.path, number, start, stop, tuple(extent for extent in inside if extent.tensor.numel))
 
 
@@ -173,6 +173,11 @@ def _compares(checks: Sequence[Check], task_size: int) -> Iterator[Compare]:
                 batch, size = [], 0
     if batch:
         yield Compare(tuple(batch))
+
+
+def reaching_into(offsets: Sequence[int], start: int, stop: int) -> range:
+    """Of the extents that begin at `offsets`, the indices of those that reach into a range of the file."""
+    return range(max(bisect_right(offsets, start) - 1, 0), bisect_left(offsets, stop))
 
 
 def flat_range(tensor: Tensor, start: int, stop: int) -> Tensor:

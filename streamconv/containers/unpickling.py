@@ -6,6 +6,7 @@ gigabytes, and a deeply nested key crashes the interpreter.
 
 import functools
 import pickle as op
+import re
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,7 @@ _COUNTED = {op.TUPLE1: 1, op.TUPLE2: 2, op.TUPLE3: 3, op.APPEND: 1, op.SETITEM: 
 _TUPLES = (op.TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3, op.FROZENSET)
 _FILLING = (op.SETITEM, op.SETITEMS, op.APPEND, op.APPENDS, op.ADDITEMS, op.POP_MARK)
 _SKIPPED = {op.PROTO: 1, op.FRAME: 8}
+_TWO_LINES = re.compile(rb"(.*+)\n(.*+)\n")
 
 
 def _by_number() -> list[tuple[Any, Any]]:
@@ -105,8 +107,10 @@ def loads(data: bytes, at: int = 0) -> tuple[Any, int]:
             elif entry in _FILLING:
                 _fill(entry, stack, -_COUNTED[entry] if entry in _COUNTED else marks.pop())
             elif entry == op.GLOBAL:
-                start, at = at, data.find(b"\n", data.find(b"\n", at) + 1 or len(data)) + 1 or len(data)
-                stack.append(_global(data[start : at - 1]) if at < len(data) else None)
+                if not (lines := _TWO_LINES.match(data, at)):
+                    raise Truncated("its pickle is cut short")
+                stack.append(_global(lines[1], lines[2]))
+                at = lines.end()
             elif entry in _SKIPPED:
                 at += _SKIPPED[entry]
             elif entry == op.STOP:
@@ -120,8 +124,8 @@ def loads(data: bytes, at: int = 0) -> tuple[Any, int]:
 
 
 @functools.lru_cache(64)
-def _global(lines: bytes) -> Global:
-    return Global(*_decode(lines).split("\n"))
+def _global(module: bytes, name: bytes) -> Global:
+    return Global(_decode(module), _decode(name))
 
 
 def _fill(code: bytes, stack: list[Any], start: int) -> None:
@@ -171,7 +175,7 @@ def _call(kind: Any, args: tuple[Any, ...], called: bool) -> Any:
         return Record(Global("", ""), args)
     if kind.name in ("OrderedDict", "defaultdict", "dict"):
         pairs = args[0] if args and isinstance(args[0], list) else ()
-        return {_key(key): value for key, value in pairs} if pairs else {}
+        return {_key(key): value for key, value in pairs}
     if kind == ("torch", "Size"):
         return tuple(args[0])
     if kind == ("_codecs", "encode"):  # how protocol 2 spells bytes

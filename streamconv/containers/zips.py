@@ -1,7 +1,7 @@
 """Uncompressed zip archives: where their members' bytes lie, and how to lay one out before its data is known."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from zlib_ng.zlib_ng import crc32
 
@@ -41,15 +41,14 @@ def members(file: File, start: int, stop: int) -> dict[str, tuple[int, int]]:
     return found
 
 
-def lay_out(contents: Iterable[tuple[str, bytes | Tensor, str]]) -> tuple[Extent, ...]:
+def lay_out(contents: Sequence[tuple[str, bytes | Tensor, str]]) -> tuple[Extent, ...]:
     """An archive of (member name, data, tensor name). It is zip64 at any size, so there is one layout to trust.
 
     No byte is written twice, so a tensor's CRC, which is known only afterwards, stands in the central directory alone.
     """
     extents, entries, seals = Extents(), bytearray(), []
-    count = 0
     for member, data, name in contents:
-        path, head, count = member.encode(), extents.size, count + 1
+        path, head = member.encode(), extents.size
         known = isinstance(data, bytes)
         size, crc = (len(data), crc32(data)) if isinstance(data, bytes) else (data.nbytes, 0)
         flags = UTF8 if known else UTF8 | SIZES_FOLLOW
@@ -68,7 +67,7 @@ def lay_out(contents: Iterable[tuple[str, bytes | Tensor, str]]) -> tuple[Extent
         entries += path + ENTRY_EXTRA.pack(1, 24, size, size, head)
     start = extents.size
     extents.write(entries, seals)
-    end = extents.size
+    end, count = extents.size, len(contents)
     extents.write(struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, ZIP64, ZIP64, 0, 0, count, count, end - start, start))
     extents.write(struct.pack("<4sIQI", b"PK\x06\x07", 0, end, 1))
     short = min(count, 0xFFFF), min(count, 0xFFFF), min(end - start, IN_ZIP64_FIELD), min(start, IN_ZIP64_FIELD)

@@ -1,13 +1,13 @@
 """One window of an output file while it is written and summed."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from contextlib import ExitStack
 
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from streamconv.containers.extents import Extent
-from streamconv.plans import Window, flat_range
+from streamconv.plans import Window, flat_range, reaching_into
 from streamconv.storage.volumes import Write, volume_for
 from streamconv.tensors import Literal, Tensor
 from streamconv.tensors.cutting import stretches
@@ -42,7 +42,7 @@ class Filler:
         start, stop = window.start + skip, min(window.start + until, window.stop)
         if start >= stop:
             return []
-        numbers = range(max(bisect_right(self.offsets, start) - 1, 0), bisect_left(self.offsets, stop))
+        numbers = reaching_into(self.offsets, start, stop)
         for n in numbers:
             extent = window.extents[n]
             tensor = extent.tensor
