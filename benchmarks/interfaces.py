@@ -97,7 +97,7 @@ def s3_copy(source, target):
 
 def driver(ray):
     """Tasks a second, with tasks that do nothing."""
-    from streamconv.execution.engines import open_engine
+    from streamconv.execution.opening import open_engine
     from streamconv.job import Job
     from streamconv.plans import Compare
 

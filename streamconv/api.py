@@ -7,12 +7,12 @@ from streamconv.checkpoints.catalogue import FORMATS, Format
 from streamconv.checkpoints.locating import locate
 from streamconv.conversion import run_job
 from streamconv.errors import FailedError, RefusedError, storage_errors
-from streamconv.execution import verification
 from streamconv.execution.driver import Progress, differences
-from streamconv.execution.engines import open_engine
+from streamconv.execution.opening import open_engine
 from streamconv.job import Job, flag, read_job_file
 from streamconv.model.ledger import Ledger
 from streamconv.planning import comparison, planner
+from streamconv.publishing import verification
 from streamconv.results import Diff, Difference, Inspection, Result, Summary, Verification
 
 Location = str | os.PathLike[str]

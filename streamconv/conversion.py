@@ -14,12 +14,12 @@ from streamconv.errors import (
     UnfinishedError,
     storage_errors,
 )
-from streamconv.execution import metrics
-from streamconv.execution import run as running
-from streamconv.execution.destination import Destination
 from streamconv.execution.driver import Progress
 from streamconv.job import Job
 from streamconv.planning import planner
+from streamconv.publishing import metrics
+from streamconv.publishing import run as running
+from streamconv.publishing.destination import Destination
 from streamconv.results import Result, Summary
 
 

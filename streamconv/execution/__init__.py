@@ -1,1 +1,1 @@
-"""Carrying out a Plan. Nothing here knows what a model is."""
+"""Engines, which hand tasks to workers, and the driver that feeds them."""

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32_combine
 
 from streamconv.execution.engines import Engine
-from streamconv.execution.worker import Done
 from streamconv.manifest import FileRecord, TensorRecord
 from streamconv.plans import Fill, Parts, Plan, Task, cut
 from streamconv.storage import File
+from streamconv.workers.worker import Done
 
 Progress = Callable[[int, int], None]
 Sums = dict[str, dict[int, int]]

@@ -1,15 +1,14 @@
-"""Which engine a job runs on, and what engines share. They hand out tasks and nothing more."""
+"""What engines share. They hand out tasks and nothing more."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping, Sequence
 from typing import Protocol
 
 from streamconv.errors import RefusedError
-from streamconv.execution.worker import Done
 from streamconv.job import Job
 from streamconv.plans import Task
 from streamconv.storage import File
+from streamconv.workers.worker import Done
 
 WORKER_MEMORY, INTERPRETER_MEMORY = 96 << 20, 64 << 20
 # Beyond this, threads only wait for the interpreter's lock. Ray has a process for each worker.
@@ -44,25 +43,6 @@ def local_workers(job: Job) -> int:
 def memory_needed(job: Job) -> int:
     """For one process, besides its share of the Plan."""
     return INTERPRETER_MEMORY + (job.memory or WORKER_MEMORY * (1 if ray_address(job) else local_workers(job)))
-
-
-@contextmanager
-def open_engine(job: Job) -> Iterator[Engine]:
-    if address := ray_address(job):
-        from streamconv.execution.ray_session import connected
-
-        with connected(address, job):
-            from streamconv.execution.ray_engine import RayEngine
-
-            engine = RayEngine(job, is_private=address == "local")
-            try:
-                yield engine
-            finally:
-                engine.close()
-    else:
-        from streamconv.execution.thread_engine import ThreadEngine
-
-        yield ThreadEngine(job)
 
 
 def downloads(sources: Sequence[File]) -> dict[File, File]:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import ray
 
 from streamconv.errors import SourceChangedError, StreamconvError
-from streamconv.execution.devices import visible_gpus
-from streamconv.execution.worker import Done, Worker
 from streamconv.plans import Task
 from streamconv.storage import File, local
 from streamconv.version import __version__
+from streamconv.workers.devices import visible_gpus
+from streamconv.workers.worker import Done, Worker
 
 
 class Actor:

@@ -11,14 +11,14 @@ import ray
 from ray.exceptions import RayError
 
 from streamconv.errors import RefusedError, StreamconvError, UnfinishedError
-from streamconv.execution.devices import WORKERS_PER_GPU
 from streamconv.execution.engines import WORKER_MEMORY, downloads
 from streamconv.execution.ray_actor import Actor
-from streamconv.execution.worker import Done
 from streamconv.job import Job
 from streamconv.plans import Task
 from streamconv.storage import File
 from streamconv.version import __version__
+from streamconv.workers.devices import WORKERS_PER_GPU
+from streamconv.workers.worker import Done
 
 log = logging.getLogger("streamconv")
 

@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from itertools import islice
 
-from streamconv.execution.devices import WORKERS_PER_GPU, visible_gpus
 from streamconv.execution.engines import MOST_THREADS, WORKER_MEMORY, downloads, local_workers
-from streamconv.execution.worker import Done, Worker
 from streamconv.job import Job
 from streamconv.plans import Fill, Task
 from streamconv.storage import File, is_remote, local
 from streamconv.storage.libc import share_one_heap
+from streamconv.workers.devices import WORKERS_PER_GPU, visible_gpus
+from streamconv.workers.worker import Done, Worker
 
 LEAST_WORKER_MEMORY = 16 << 20
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.execution.devices import STAND_IN
+from streamconv.workers.devices import STAND_IN
 from tests.consumers.client import MEGATRON_VERSIONS, megatron_core, megatron_trainer
 from tests.eager import raw, same_bits
 from tests.models import config_of, edit_config, edit_weights, logits_of, reference, tiny, weights

@@ -13,8 +13,8 @@ import torch
 
 import streamconv
 from streamconv import manifest
-from streamconv.execution import journal
-from streamconv.execution.worker import Done
+from streamconv.publishing import journal
+from streamconv.workers.worker import Done
 from tests.models import DATA
 
 RUNS = int(os.environ.get("STREAMCONV_FUZZ_RUNS", "150"))

@@ -17,8 +17,9 @@ import time
 
 from streamconv import plans
 from streamconv.cli import main, terminal
-from streamconv.execution import staging, worker
 from streamconv.job import flag
+from streamconv.publishing import staging
+from streamconv.workers import worker
 
 job, fault = json.loads(sys.argv[1])
 plans.SMALLEST_TASK, worker.RETRY_DELAYS = 64 << 10, (0.01,) * 3

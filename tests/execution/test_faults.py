@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import streamconv
-from streamconv.execution.lease import Lease
+from streamconv.publishing.lease import Lease
 from streamconv.storage.volumes import LocalVolume
 from tests.execution import rig
 from tests.models import contents
@@ -189,7 +189,7 @@ def test_of_two_overlapping_runs_the_second_is_refused(out):
 
 
 def test_the_lease_of_a_dead_run_on_another_host_expires(out, monkeypatch):
-    monkeypatch.setattr("streamconv.execution.lease.EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr("streamconv.publishing.lease.EXPIRY_SECONDS", 0.3)
     (held := Path(out.parent, ".out.streamconv/lease/4")).parent.mkdir(parents=True)
     held.write_text('{"host": "gone", "machine": "other", "pid": 1, "beats": 9}')
     assert streamconv.convert(rig.source(0), out, to="hf").status == "converted"

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.execution.devices import STAND_IN
 from streamconv.storage import pages
+from streamconv.workers.devices import STAND_IN
 from tests.execution import rig
 from tests.models import DATA, contents, edit_weights, tiny, weights
 

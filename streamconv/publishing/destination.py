@@ -4,11 +4,11 @@ import os
 
 from streamconv.errors import RefusedError, some
 from streamconv.execution.engines import inside_ray_job
-from streamconv.execution.outputs import WORK, Output
-from streamconv.execution.versions import INDEX, Versions
 from streamconv.job import Job, flag
 from streamconv.manifest import Manifest
 from streamconv.plans import Parts
+from streamconv.publishing.outputs import WORK, Output
+from streamconv.publishing.versions import INDEX, Versions
 from streamconv.sizes import format_size
 from streamconv.storage import local
 from streamconv.storage.volumes import LocalVolume, nearest_existing, volume_for

@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from streamconv.containers.extents import ALIGNMENT
 from streamconv.errors import UnfinishedError
-from streamconv.execution.filling import Filler, Piece
 from streamconv.plans import Compare, Fill, Task
 from streamconv.storage import File, side_by_side
 from streamconv.tensors import Tensor, arithmetic
 from streamconv.tensors.arrays import Arrays, TorchArrays
 from streamconv.tensors.evaluation import TILE, Evaluator
 from streamconv.tensors.reading import Reader
+from streamconv.workers.filling import Filler, Piece
 
 RETRY_DELAYS = (0.1, 0.5, 2.0, 8.0)
 LASTING_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT}

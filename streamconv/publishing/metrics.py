@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from streamconv.errors import RefusedError
-from streamconv.execution.destination import canonical, is_within
 from streamconv.job import Job
+from streamconv.publishing.destination import canonical, is_within
 
 # These outlive a failed run, or one that found nothing new: a stalled trainer shows as an old publication.
 CARRIED = ("last_success_timestamp_seconds", "last_publish_timestamp_seconds", "iteration")

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import msgspec
 
 from streamconv import manifest as manifests
-from streamconv.execution import lease
-from streamconv.execution.destination import Destination
-from streamconv.execution.journal import Entry, Journal
-from streamconv.execution.outputs import Output
-from streamconv.execution.worker import Done
 from streamconv.manifest import Manifest
 from streamconv.plans import Fill, Plan, Task
+from streamconv.publishing import lease
+from streamconv.publishing.destination import Destination
+from streamconv.publishing.journal import Entry, Journal
+from streamconv.publishing.outputs import Output
 from streamconv.storage import side_by_side
 from streamconv.storage.volumes import LocalVolume
 from streamconv.version import __version__
+from streamconv.workers.worker import Done
 
 JOURNAL = "journal"
 

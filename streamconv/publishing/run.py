@@ -8,15 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.errors import FailedError, RefusedError, StreamconvError, UnfinishedError
-from streamconv.execution import staging
-from streamconv.execution.destination import Destination
 from streamconv.execution.driver import Progress, drive, file_records, source_files
-from streamconv.execution.engines import open_engine
-from streamconv.execution.lease import Lease
-from streamconv.execution.outputs import Output, remove_if_empty
-from streamconv.execution.verification import derived_problems, published, stored_problems
+from streamconv.execution.opening import open_engine
 from streamconv.manifest import Manifest
 from streamconv.plans import Fill, Plan, cut
+from streamconv.publishing import staging
+from streamconv.publishing.destination import Destination
+from streamconv.publishing.lease import Lease
+from streamconv.publishing.outputs import Output, remove_if_empty
+from streamconv.publishing.verification import derived_problems, published, stored_problems
 from streamconv.storage import local, read_many
 from streamconv.storage.volumes import nearest_existing
 

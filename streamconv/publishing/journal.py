@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32
 
-from streamconv.execution.worker import Done
 from streamconv.storage import side_by_side
 from streamconv.storage.volumes import Volume
+from streamconv.workers.worker import Done
 
 log = logging.getLogger("streamconv")
 

@@ -7,9 +7,9 @@ from streamconv.containers.extents import Extent
 from streamconv.errors import RefusedError
 from streamconv.execution.driver import Progress, file_records, run_unwritten
 from streamconv.execution.engines import Engine
-from streamconv.execution.versions import INDEX, LATEST
 from streamconv.manifest import FileRecord, Manifest
 from streamconv.plans import OutputFile, Plan
+from streamconv.publishing.versions import INDEX, LATEST
 from streamconv.storage import File, Folder
 from streamconv.tensors import whole_file
 

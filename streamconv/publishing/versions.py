@@ -9,8 +9,8 @@ import msgspec
 
 from streamconv import manifest as manifests
 from streamconv.errors import RefusedError, some
-from streamconv.execution.outputs import NOT_CONTENT, Output, remove_if_empty
 from streamconv.manifest import Manifest
+from streamconv.publishing.outputs import NOT_CONTENT, Output, remove_if_empty
 from streamconv.storage.volumes import Volume
 
 log = logging.getLogger("streamconv")
