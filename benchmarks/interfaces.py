@@ -32,12 +32,12 @@ def engine(source, target, ray):
 
 def network(source, target, delay, calls=("pread", "fsync")):
     """As on NFS: nothing is mapped, and each read and each sync takes `delay` seconds more. Writes go to its cache."""
-    from streamconv.storage import remote
+    from streamconv.storage import mounts
 
     def slowed(call):
         return lambda *args, **options: (time.sleep(float(delay)), call(*args, **options))[1]
 
-    remote.LOCAL_FILE_SYSTEMS.clear()
+    mounts.LOCAL_FILE_SYSTEMS.clear()
     for name in calls:
         setattr(os, name, slowed(getattr(os, name)))
     engine(source, target, "off")
@@ -67,6 +67,14 @@ def upload(source, url):
     client.create_bucket(Bucket=bucket)
     for path in Path(source).iterdir():
         client.upload_file(path, bucket, f"{prefix}/{path.name}")
+
+
+def delete(url):
+    import boto3
+
+    bucket, prefix = url.removeprefix("s3://").split("/")
+    for entry in boto3.resource("s3").Bucket(bucket).objects.filter(Prefix=f"{prefix}/"):
+        entry.delete()
 
 
 def s3(source, target, delay):

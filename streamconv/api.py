@@ -6,7 +6,7 @@ from typing import Any
 from streamconv.checkpoints.catalogue import FORMATS, Format
 from streamconv.checkpoints.locating import locate
 from streamconv.conversion import run_job
-from streamconv.errors import FailedError, RefusedError, storage_errors
+from streamconv.errors import FailedError, RefusedError, system_errors
 from streamconv.execution.driver import Progress, differences
 from streamconv.execution.opening import open_engine
 from streamconv.job import Job, flag, read_job_file
@@ -32,14 +32,14 @@ def run(job_file: Location, *, progress: Progress | None = None, **options: Any)
 def plan(source: Location, *, tensors: bool = False, **options: Any) -> Summary:
     """Reads headers only."""
     job = Job.parse({"source": source, **options})
-    with storage_errors(RefusedError):
+    with system_errors(RefusedError):
         checkpoint = locate(job)
         return Summary.of(job, checkpoint, planner.make_plan(job, checkpoint), tensors)
 
 
 def inspect(source: Location, *, tensors: bool = False, **options: Any) -> Inspection:
     job, ledger = Job.parse({"source": source, **options}), Ledger()
-    with storage_errors(RefusedError):
+    with system_errors(RefusedError):
         checkpoint = locate(job)
         model = planner.read(job, checkpoint, ledger)
     return Inspection.of(checkpoint, model, (*ledger.notes, *ledger.problems), tensors)
@@ -65,18 +65,21 @@ def verify(
         raise RefusedError("--atol means nothing without --logits: bytes must match exactly. Leave it out.")
     if running_options.content and not source:
         raise RefusedError(f"{flag(next(iter(running_options.content)))} means nothing without --source. Leave it out.")
-    with storage_errors(RefusedError):
-        url, files, manifest = verification.published(running_options.source)
+    with system_errors(RefusedError):
+        url, manifest = verification.published(running_options.source)
+        files = verification.stored_files(url, manifest.files)
         derived = None
         if source:
             if "family" in manifest.job and not running_options.family:  # a manifest must not choose code to run
                 raise RefusedError(f"{url} was written with a family of the user's own. Give that file with --family.")
             job = Job.parse({"iteration": manifest.iteration} | manifest.job | options | {"source": source})
             derived = planner.make_plan(job, locate(job)).plan
-    with storage_errors(FailedError), open_engine(running_options) as engine:
+    with system_errors(FailedError), open_engine(running_options) as engine:
         problems = verification.stored_problems(engine, manifest.files, files, progress)
+        notes: list[str] = []
         if derived:
-            problems += verification.derived_problems(engine, manifest.files, derived, progress)
+            found, notes = verification.source_problems(manifest, verification.derive(engine, derived, progress))
+            problems += found
     gap = None
     if logits and not problems:
         from streamconv.logits import compare_logits
@@ -90,6 +93,7 @@ def verify(
         size=sum(file.size for file in manifest.files),
         against_source=derived is not None,
         largest_logit_difference=gap,
+        notes=tuple(notes),
     )
 
 
@@ -99,9 +103,9 @@ def diff(
     """Without `atol`, tensors must have the same dtype and the same bits."""
     _require_tolerance(atol)
     jobs = [Job.parse({"source": source, **options}) for source in (a, b)]
-    with storage_errors(RefusedError):
+    with system_errors(RefusedError):
         both = comparison.compare(*jobs)
-    with storage_errors(FailedError), open_engine(jobs[0]) as engine:
+    with system_errors(FailedError), open_engine(jobs[0]) as engine:
         gaps = differences(engine, both.plan, progress)
     found = [Difference(name, None, detail) for name, detail in both.mismatches.items()]
     for index, gap in sorted(gaps.items()):

@@ -7,26 +7,26 @@ from msgspec.structs import asdict, replace
 
 from streamconv.checkpoints.locating import Checkpoint, locate
 from streamconv.errors import (
-    FailedError,
     RefusedError,
     SourceChangedError,
     StreamconvError,
     UnfinishedError,
-    storage_errors,
+    system_errors,
 )
 from streamconv.execution.driver import Progress
 from streamconv.job import Job
 from streamconv.planning import planner
-from streamconv.publishing import metrics
+from streamconv.publishing import metrics, rechecking
 from streamconv.publishing import run as running
 from streamconv.publishing.destination import Destination
+from streamconv.publishing.outputs import Output
 from streamconv.results import Result, Summary
 
 
 def run_job(job: Job, progress: Progress | None) -> Result:
     began, result = time.monotonic(), None
     if job.metrics_file:
-        with storage_errors(RefusedError):
+        with system_errors(RefusedError):
             metrics.require_safe(job)
     try:
         result = _convert_pinned(job, progress)
@@ -34,13 +34,13 @@ def run_job(job: Job, progress: Progress | None) -> Result:
         return result
     finally:
         if job.metrics_file and not job.dry_run:
-            with storage_errors(FailedError) if result else suppress(OSError):  # the run's own error matters more
+            with running.only_warning("The metrics were not written"):
                 metrics.write(job, time.monotonic() - began, asdict(result) if result else None)
 
 
 def _convert_pinned(job: Job, progress: Progress | None) -> Result:
     """A live trainer may delete the iteration that its tracker named a moment ago. Then the next is tried, once."""
-    with storage_errors(RefusedError):
+    with system_errors(RefusedError):
         planner.target_of(job)
         checkpoint = locate(job)
     try:
@@ -56,31 +56,32 @@ def _convert_pinned(job: Job, progress: Progress | None) -> Result:
 
 
 def _convert(job: Job, checkpoint: Checkpoint, progress: Progress | None) -> Result:
-    with storage_errors(RefusedError):
-        destination, wanted = Destination(job), planner.outline(job, checkpoint)
-        try:
-            output = destination.survey(wanted)
-        except RefusedError as error:
-            planner.make_plan(job, checkpoint, error.problems)  # refuses, with whatever else is wrong
-            raise
-        if output.is_whole and output.is_of(wanted):
-            if not job.dry_run:
-                is_unchecked = job.check_finite and output.manifest and not output.manifest.checked_finite
-                if job.verify or is_unchecked:
-                    plan = planner.make_plan(job, checkpoint).plan if is_unchecked else None
-                    running.check_again(destination, output, plan, progress)
-                running.tidy(destination, wanted)
-            return Result(status="up-to-date", output=output.url, source_changed=False, iteration=checkpoint.iteration)
+    with system_errors(RefusedError):
+        destination = Destination(job, planner.outline(job, checkpoint), checkpoint.tracked)
+        output = _survey(destination, checkpoint)
+        if destination.is_done(output):
+            rechecking.recheck(destination, output, lambda: planner.make_plan(job, checkpoint).plan, progress)
+            if output.url in destination.outdated:
+                output = _survey(destination, checkpoint)
+        result = Result(status="up-to-date", output=output.url, source_changed=False, iteration=checkpoint.iteration)
+        if destination.is_done(output):
+            return result if job.dry_run else replace(result, pruned=running.tidy(destination, output))
         planned = planner.make_plan(job, checkpoint)
         summary = Summary.of(job, checkpoint, planned)
-        result = Result(
-            status="rehearsed", output=output.url, source_changed=True, iteration=checkpoint.iteration, summary=summary
-        )
+        result = replace(result, status="rehearsed", output=output.url, source_changed=True, summary=summary)
         if job.dry_run:
             running.rehearse(destination, planned.plan)
             return result
-    plan, advice, wanted = planned.plan, planned.written.advice, replace(wanted, dropped=planned.dropped)
+    plan, advice, dropped = planned.plan, planned.written.advice, planned.dropped
     del planned  # with many tensors, the source's Model takes as much memory as the Plan
-    with storage_errors(UnfinishedError):
-        url, work = running.carry_out(destination, wanted, plan, progress)
-    return replace(result, status="converted", output=url, advice=advice.replace("{DST}", url), **asdict(work))
+    with system_errors(UnfinishedError):
+        work = running.carry_out(destination, plan, dropped, progress)
+    return replace(result, status="converted", advice=advice.replace("{DST}", work.output), **asdict(work))
+
+
+def _survey(destination: Destination, checkpoint: Checkpoint) -> Output:
+    try:
+        return destination.survey()
+    except RefusedError as error:
+        planner.make_plan(destination.job, checkpoint, error.problems)  # refuses, with whatever else is wrong
+        raise

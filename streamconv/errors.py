@@ -36,7 +36,7 @@ class SourceChangedError(FailedError):
 
 
 class UnfinishedError(FailedError):
-    """Storage or workers gave out. What was done is kept, and the same job carries on from there."""
+    """Storage or workers gave out. What was done is kept, and the same job resumes from there."""
 
 
 def some(names: Sequence[str]) -> str:
@@ -44,10 +44,24 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
+def cause_of(error: Exception) -> str:
+    """As a part of a sentence."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error).rstrip(".")
+
+
 @contextmanager
-def storage_errors(kind: type[StreamconvError]) -> Iterator[None]:
+def system_errors(kind: type[StreamconvError]) -> Iterator[None]:
+    """Turns a failure of storage, and a lack of memory or threads, into an error of that kind."""
     try:
         yield
     except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error).rstrip(".")
-        raise kind(f"{cause}. Mend that and run the job again.") from None
+        raise kind(f"{cause_of(error)}. Fix that and run the job again.") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "start new thread" not in str(error):
+            raise
+        raise kind(
+            "The system gives this process no more memory or threads. Raise its limits (`ulimit -v`, `ulimit -u`), "
+            "or give fewer --workers or less --memory."
+        ) from None

@@ -79,6 +79,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     overwrite: Annotated[bool, Help(OUTPUT, "", "replace an earlier output of streamconv")] = False
     keep_versions: Annotated[Count | None, Help(OUTPUT, "N", "publish versions under DST, with DST/latest")] = None
+    keep_every: Annotated[Count | None, Help(OUTPUT, "N", "never prune an iteration that is a multiple of N")] = None
+    promote: Annotated[bool, Help(OUTPUT, "", "let DST/latest move to an earlier iteration")] = False
     verify: Annotated[bool, Help(OUTPUT, "", "check every byte again before publishing")] = False
     check_finite: Annotated[bool, Help(OUTPUT, "", "fail if a weight is NaN or infinite")] = False
     metrics_file: Annotated[str | None, Help(OUTPUT, "FILE", "write Prometheus metrics there")] = None

@@ -6,18 +6,21 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise, zip_longest
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.containers.extents import ALIGNMENT, Extent
 from streamconv.tensors import Tensor, View, literal
 
 # Enough tasks that an interrupted run loses little, each large enough that handing it out costs nothing.
 FEWEST_TASKS, SMALLEST_TASK, LARGEST_TASK = 32, 4 << 20, 128 << 20
+# Where parts must be equal, a window that cannot begin at a cut reads up to one part twice. So it has several.
+PARTS_BETWEEN_CUTS = 8
 
 
 class OutputFile(Struct, frozen=True):
     """Files of one `group` are cut from the same source rows, as the TP ranks of a stage are.
 
-    `cuts`, if given, are the only offsets at which one task may end and another begin.
+    `cuts`, if given, are the offsets at which a window can begin without a checksum of what lies before it.
     """
 
     path: str
@@ -70,20 +73,30 @@ class Plan(Struct, frozen=True):
 
 
 class Window(Struct, frozen=True):
-    """Part `number` of a file, with the extents that reach into it. `draft` is where it is written, if anywhere."""
+    """A range of a file, with the extents that reach into it. `draft` is where it is written, if anywhere.
+
+    It is uploaded in parts of `part_size`. `lead_in` is a range before it, which is only summed, for the checksums
+    that this one holds.
+    """
 
     path: str
-    number: int
     start: int
     stop: int
     extents: tuple[Extent, ...]
+    part_size: int = 0
+    lead_in: "Window | None" = None
     draft: str = ""
     earlier_crcs: dict[int, int] = {}
 
     @property
+    def first_summed(self) -> int:
+        """Where the earliest extent begins whose checksum it holds, if that is before its own start."""
+        return min([self.start, *(offset for extent in self.extents for _, offset in extent.seals)])
+
+    @property
     def is_late(self) -> bool:
         """It holds checksums of earlier windows, which the driver must give it as `earlier_crcs`."""
-        return any(offset < self.start for extent in self.extents for _, offset in extent.seals)
+        return self.lead_in is None and self.first_summed < self.start
 
     def share(self, extent: Extent) -> int:
         return min(extent.end, self.stop) - max(extent.offset, self.start)
@@ -111,17 +124,21 @@ Task = Fill | Compare
 
 
 class Parts(Struct, frozen=True):
-    """What a storage demands of the windows of one file. The last window may be smaller."""
+    """What a storage demands of the parts of one file. The last part may be smaller.
+
+    With `are_equal`, windows begin on one grid, whatever the file's `cuts`.
+    """
 
     smallest: int = ALIGNMENT
+    largest: int = LARGEST_TASK
     most: int = 1 << 30
-    largest_task: int = LARGEST_TASK
+    are_equal: bool = False
 
 
 def cut(plan: Plan, parts: Parts, task_size: int | None = None) -> list[Task]:
     """Checks first, so that a bad source fails early. Then groups take turns, so that workers rarely share a file."""
     work = plan.size + sum(check.left.nbytes for check in plan.checks)
-    size = task_size or min(max(work // FEWEST_TASKS, SMALLEST_TASK), parts.largest_task)
+    size = task_size or min(max(work // FEWEST_TASKS, SMALLEST_TASK), LARGEST_TASK)
     groups = defaultdict(list)
     for file in plan.files:
         groups[file.group or file.path].append(file)
@@ -130,33 +147,58 @@ def cut(plan: Plan, parts: Parts, task_size: int | None = None) -> list[Task]:
 
 
 def _fills(siblings: list[OutputFile], task_size: int, parts: Parts) -> Iterator[Fill]:
-    largest = max(file.size for file in siblings)
-    step = max(task_size // len(siblings), parts.smallest, largest // (parts.most - 1))
-    step += -step % ALIGNMENT
-    by_file = [list(_windows(file, step, parts.smallest)) for file in siblings]
+    has_cuts = siblings[0].cuts is not None
+    wanted = task_size // PARTS_BETWEEN_CUTS if has_cuts else min(task_size, parts.largest) // len(siblings)
+    part_size = _round_up(
+        max(wanted, parts.smallest, max(file.size for file in siblings) // (parts.most - 1)), ALIGNMENT
+    )
+    by_file = []
+    for file in siblings:
+        if has_cuts:
+            edges = _edges_at_cuts(file, max(task_size, part_size), part_size if parts.are_equal else ALIGNMENT)
+        else:
+            edges = _even_edges(file, part_size, part_size if parts.are_equal else ALIGNMENT)
+        by_file.append(list(_windows(file, edges, part_size)))
     late = [windows.pop() for windows in by_file if windows[-1].is_late]  # which no other window may wait with
     for windows in *zip_longest(*by_file), late:
         if windows:
             yield Fill(tuple(filter(None, windows)))
 
 
-def _windows(file: OutputFile, step: int, smallest: int) -> Iterator[Window]:
+def _edges_at_cuts(file: OutputFile, step: int, grid: int) -> list[int]:
     edges = [0]
-    if file.cuts is not None:
-        for offset in file.cuts:
-            if offset - edges[-1] >= step and offset < file.size:
-                edges.append(offset)
-    else:
-        sealed = next((extent.offset for extent in file.extents if extent.seals), None)
-        body = file.size if sealed is None else sealed - sealed % ALIGNMENT
-        edges += range(step, body, step)
-        if sealed is not None and len(edges) > 1 and body - edges[-1] >= smallest:
-            edges.append(body)  # the window that waits for all the others should be short
-    assert all(edge % ALIGNMENT == 0 for edge in edges)
+    for offset in file.cuts or ():
+        if offset - edges[-1] >= step and _round_up(offset, grid) < file.size:
+            edges.append(_round_up(offset, grid))
+    return edges
+
+
+def _even_edges(file: OutputFile, step: int, grid: int) -> list[int]:
+    """A zip's directory lies in one window, which waits for all the others, and so should be short."""
+    sealed = next((extent.offset for extent in file.extents if extent.seals), None)
+    if sealed is None:
+        return [0, *range(step, file.size, step)]
+    last = sealed - sealed % grid
+    return [0, *range(step, last, step), last] if last >= step else [0]
+
+
+def _windows(file: OutputFile, edges: list[int], part_size: int) -> Iterator[Window]:
     offsets = [extent.offset for extent in file.extents]
-    for number, (start, stop) in enumerate(pairwise([*edges, file.size])):
+
+    def between(start: int, stop: int) -> Window:
         inside = [file.extents[n] for n in reaching_into(offsets, start, stop)]
-        yield Window(file.path, number, start, stop, tuple(extent for extent in inside if extent.tensor.numel))
+        return Window(file.path, start, stop, tuple(extent for extent in inside if extent.tensor.numel), part_size)
+
+    assert all(edge % ALIGNMENT == 0 for edge in edges)
+    for start, stop in pairwise([*edges, file.size]):
+        window = between(start, stop)
+        if file.cuts is not None and window.is_late:  # the grid has moved its start into a chunk
+            window = replace(window, lead_in=between(window.first_summed, start))
+        yield window
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def _compares(checks: Sequence[Check], task_size: int) -> Iterator[Compare]:

@@ -109,7 +109,8 @@ class Summary(Struct, frozen=True, kw_only=True):
 class Result(Struct, frozen=True, kw_only=True):
     """`output` is DST, or the version's folder within it. `by_node` has the bytes that each Ray node wrote.
 
-    A job that was done already has no `summary`, and `source_changed` is false.
+    `pruned` has the versions that were deleted. A job that was done already has no `summary`, and `source_changed`
+    is false.
     """
 
     status: Literal["converted", "up-to-date", "rehearsed"]
@@ -117,6 +118,7 @@ class Result(Struct, frozen=True, kw_only=True):
     source_changed: bool
     iteration: int | None
     summary: Summary | None = None
+    pruned: tuple[str, ...] = ()
     advice: str = ""
     engine: str = ""
     bytes_written: int = 0
@@ -135,6 +137,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     size: int
     against_source: bool
     largest_logit_difference: float | None = None
+    notes: tuple[str, ...] = ()
 
 
 class Difference(Struct, frozen=True):

@@ -1,9 +1,19 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
 
 from streamconv.cli.main import execute
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI everything is installed, and a skip would hide that something is not."""
+    report = yield
+    if report.skipped and os.environ.get("STREAMCONV_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
 
 
 @dataclass

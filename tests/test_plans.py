@@ -20,22 +20,23 @@ from streamconv.execution.driver import drive, file_records
 from streamconv.execution.thread_engine import ThreadEngine
 from streamconv.job import Job
 from streamconv.plans import OutputFile, Parts, Plan, cut
-from streamconv.storage.volumes import LocalVolume
+from streamconv.storage.local_volume import LocalVolume
 from tests.eager import lazy, same_bits
 
 
 def write(plan, folder, task_size, smallest=ALIGNMENT):
-    tasks, done = cut(plan, Parts(smallest), task_size), {}
+    tasks, done = cut(plan, Parts(smallest, are_equal=smallest > ALIGNMENT), task_size), {}
     drafts = {file.path: LocalVolume().draft("", file.size, str(folder / file.path)) for file in plan.files}
     list(drive(ThreadEngine(Job(source="", workers=3)), tasks, done, drafts))
     for file in plan.files:
         windows = [window for task in tasks for window in task.windows if window.path == file.path]
         assert [w.start for w in windows] == [0, *(w.stop for w in windows[:-1])] and windows[-1].stop == file.size
-        assert all(w.start % ALIGNMENT == 0 for w in windows) and all(
-            w.stop - w.start >= smallest for w in windows[:-1]
-        )
+        (part_size,) = {window.part_size for window in windows}
+        assert part_size >= smallest and part_size % ALIGNMENT == 0
+        assert all(window.start % (part_size if smallest > ALIGNMENT else ALIGNMENT) == 0 for window in windows)
     for record in file_records(plan, tasks, done):
         assert record.crc32 == zlib.crc32((folder / record.path).read_bytes())
+    return [window for task in tasks for window in task.windows]
 
 
 @st.composite
@@ -68,8 +69,9 @@ def test_any_cut_gives_files_that_torch_zipfile_and_safetensors_load(tmp_path_fa
         assert same_bits(load((folder / f"{n}.st").read_bytes()), state)
 
 
+@pytest.mark.parametrize("smallest", [ALIGNMENT, 2 * ALIGNMENT], ids=["any parts", "equal parts"])
 @pytest.mark.parametrize("task_size", [1, 1 << 19])
-def test_chunks_of_a_distributed_checkpoint_lie_within_tasks_and_torch_loads_them(task_size, tmp_path, monkeypatch):
+def test_no_chunk_of_a_distributed_checkpoint_waits_and_torch_loads_them(task_size, smallest, tmp_path, monkeypatch):
     monkeypatch.setattr(dcp_writing, "LARGEST_CHUNK", 50_000)
     monkeypatch.setattr(dcp_writing, "SHORTEST_RUN", 100_000)
     whole = torch.randn(3, 1001, 257)
@@ -78,8 +80,9 @@ def test_chunks_of_a_distributed_checkpoint_lie_within_tasks_and_torch_loads_the
     )
     files = [OutputFile(path, extents, cuts=cuts) for path, (extents, cuts) in layouts.items()]
     plan = Plan((*files, OutputFile.of(".metadata", metadata)))
-    assert not any(window.is_late for task in cut(plan, Parts(), task_size) for window in task.windows)
-    write(plan, tmp_path, task_size)
+    windows = write(plan, tmp_path, task_size, smallest)
+    assert not any(window.is_late for window in windows)
+    assert any(window.lead_in for window in windows) == (smallest > ALIGNMENT)
     checkpoint.load(state := {"w": torch.zeros_like(whole)}, checkpoint_id=tmp_path, no_dist=True)
     assert torch.equal(state["w"], whole)
     for info in checkpoint.FileSystemReader(tmp_path).read_metadata().storage_data.values():

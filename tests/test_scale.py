@@ -21,7 +21,7 @@ from streamconv.checkpoints.locating import locate
 from streamconv.job import Job
 from streamconv.planning.planner import make_plan
 from streamconv.plans import flat_range
-from streamconv.storage import remote
+from streamconv.storage import mounts
 from tests.eager import raw
 
 PEAK = """
@@ -81,7 +81,7 @@ def made(folder, config, **options):
 @pytest.mark.parametrize("layout", [{"to": "megatron", "tp": 4}, {"to": "megatron-dist"}], ids=str)
 def test_each_source_byte_is_read_once_to_megatron_and_back(layout, is_mapped, tmp_path, out, monkeypatch):
     if not is_mapped:
-        monkeypatch.setattr(remote, "LOCAL_FILE_SYSTEMS", set())
+        monkeypatch.setattr(mounts, "LOCAL_FILE_SYSTEMS", set())
     config = {"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 8, "num_hidden_layers": 3}
     source = made(tmp_path / "hf", config | {"intermediate_size": 512, "vocab_size": 512})
     there = streamconv.convert(source, tmp_path / "m", **layout)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+from streamconv.checkpoints import save_times
 from streamconv.checkpoints.hf.reading import interpret
 from streamconv.checkpoints.locating import Checkpoint
 from streamconv.containers import dcp
@@ -18,6 +19,7 @@ MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
 
 def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     index = dcp.Index(checkpoint.files, checkpoint.url)
+    save_times.check(index, ledger)
     holders: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for key in index.shapes:
         *holder, name = index.paths.get(key, (key,))

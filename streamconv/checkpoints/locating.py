@@ -2,13 +2,14 @@
 
 import json
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.containers.damage import LARGEST_HEADER, parsing
-from streamconv.errors import RefusedError, some
+from streamconv.errors import RefusedError, StreamconvError, some
 from streamconv.job import Job
 from streamconv.storage import File, Folder
 
@@ -29,6 +30,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     """A job reads these files and no others, so they are the source's identity.
 
     `named` is the file that the user pointed to, if any. `beside` may hold a config, a tokenizer and remote code.
+    `tracked` is the iteration that the run's tracker names.
     """
 
     format: str
@@ -37,6 +39,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     beside: dict[str, File]
     named: str = ""
     iteration: int | None = None
+    tracked: int | None = None
 
     @property
     def identity(self) -> tuple[File, ...]:
@@ -60,12 +63,11 @@ def matches(name: str, globs: tuple[str, ...]) -> bool:
 
 
 def _megatron(folder: Folder, named: str, iteration: int | None) -> Checkpoint | None:
+    tracked = None
     if TRACKER in folder.files and named in ("", TRACKER):
         root = folder
         if iteration is None:
-            with parsing(root.files[TRACKER], "tracker file"):
-                mark = root.files[TRACKER].read(0, 100).decode("utf-8-sig").strip()
-                iteration = None if mark == "release" else int(mark)
+            iteration = tracked = _tracked(root)
         name = "release" if iteration is None else f"iter_{iteration:07d}"
         if name not in root.folders:
             others = some([other for other in reversed(root.folders) if other.startswith("iter_")]) or "none"
@@ -81,6 +83,9 @@ def _megatron(folder: Folder, named: str, iteration: int | None) -> Checkpoint |
         return None
     if not _is_iteration(folder):
         raise RefusedError(f"{folder.url} has neither mp_rank folders nor metadata.json. Is it still being saved?")
+    if tracked is None and TRACKER in root.files:
+        with suppress(StreamconvError):  # the job does not depend on it, and the trainer may be writing it
+            tracked = _tracked(root)
     files = folder.walk()
     tokenizer = {path.removeprefix("tokenizer/"): file for path, file in files.items() if path.startswith("tokenizer/")}
     return Checkpoint(
@@ -89,7 +94,14 @@ def _megatron(folder: Folder, named: str, iteration: int | None) -> Checkpoint |
         files=files,
         beside=_companions(Folder(folder.url, tokenizer, ())) | _companions(root),
         iteration=iteration,
+        tracked=tracked,
     )
+
+
+def _tracked(root: Folder) -> int | None:
+    with parsing(root.files[TRACKER], "tracker file"):
+        mark = root.files[TRACKER].read(0, 100).decode("utf-8-sig").strip()
+        return None if mark == "release" else int(mark)
 
 
 def _is_iteration(folder: Folder) -> bool:

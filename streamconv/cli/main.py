@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import msgspec
@@ -15,7 +15,8 @@ import msgspec
 from streamconv.cli import arguments, terminal
 from streamconv.errors import RefusedError, StreamconvError
 
-WITH_PROGRESS = ("convert", "run", "verify", "diff")
+PUBLISHING = ("convert", "run")
+WITH_PROGRESS = (*PUBLISHING, "verify", "diff")
 
 
 class Stopped(KeyboardInterrupt):
@@ -43,7 +44,8 @@ def execute(argv: Sequence[str]) -> int:
     options = vars(arguments.parser().parse_args(argv))
     verb, as_json = options.pop("verb"), options.pop("json", False)
     log = logging.getLogger("streamconv")
-    log.handlers, log.propagate = [_Warnings()], False
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
     try:
         from streamconv import api
         from streamconv.cli import reports
@@ -57,11 +59,12 @@ def execute(argv: Sequence[str]) -> int:
         status = "refused" if isinstance(error, RefusedError) else "failed"
         return _complain(status, error.problems, error.exit_status, as_json)
     except Stopped as stopped:
-        cause = f"Stopped by {signal.Signals(stopped.args[0]).name}. The same command carries on from here."
+        cause = f"Stopped by {signal.Signals(stopped.args[0]).name}. The same command resumes from here."
         return _complain("stopped", [cause], 128 + stopped.args[0], as_json)
-    terminal.show(getattr(reports, verb)(result), sys.stderr if as_json else sys.stdout)
-    if as_json:
-        _print_json({"formats": result} if verb == "formats" else result)
+    with suppress(OSError) if verb in PUBLISHING else nullcontext():  # status 1 would say that nothing is published
+        terminal.show(getattr(reports, verb)(result), sys.stderr if as_json else sys.stdout)
+        if as_json:
+            _print_json({"formats": result} if verb == "formats" else result)
     return 0 if getattr(result, "ok", True) and getattr(result, "same", True) else 1
 
 
@@ -81,6 +84,8 @@ def _print_json(document: Any) -> None:
     print(re.sub(r'("(?:[^"\\]++|\\.)*")|Infinity', lambda found: found[1] or "1e999", text), flush=True)
 
 
-class _Warnings(logging.Handler):
+class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        terminal.show([f"warning: {record.getMessage()}"], sys.stderr)
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # a log on a full disk must not stop a job between two steps
+            terminal.show([label + record.getMessage()], sys.stderr)

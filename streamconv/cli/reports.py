@@ -61,13 +61,14 @@ run = convert
 
 def verify(result: Verification) -> Iterator[str]:
     yield from result.problems
+    yield from result.notes
     if result.largest_logit_difference is not None:
         yield f"The largest difference of logits is {result.largest_logit_difference:.3g}."
     if result.ok:
         against = "their manifest and their source" if result.against_source else "their manifest"
         yield f"The {result.files} files of {result.output} ({format_size(result.size)}) match {against}."
     else:
-        yield f"{result.output} is not sound. To mend a damaged file, delete it and run its job again."
+        yield f"{result.output} is not sound. To fix a damaged file, delete it and run its job again."
 
 
 def diff(result: Diff) -> Iterator[str]:

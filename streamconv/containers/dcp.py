@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from streamconv.containers import torch_save, unpickling
 from streamconv.containers.damage import LARGEST_PICKLE, MOST_TENSORS, counts, parsing, require_at_most
 from streamconv.containers.extents import ALIGNMENT
+from streamconv.containers.zips import DATA_ALIGNMENT
 from streamconv.errors import RefusedError
 from streamconv.storage import File, read_many
 from streamconv.tensors import DType, Shape, Tensor, View, concat, zeros
@@ -45,8 +46,14 @@ class Index:
                 problems.append(f"{folder}/{path} is missing, and {METADATA} lists it. Copy it again.")
             elif files[path].size < end:
                 problems.append(f"{files[path].url} has {files[path].size:,} of {end:,} bytes. Copy it again.")
+            elif files[path].size > end and not _may_end_at(files[path], end):
+                problems.append(
+                    f"{files[path].url} has {files[path].size:,} bytes where {METADATA} describes {end:,}, so it is "
+                    "from another save. Copy it again."
+                )
         if problems:
             raise RefusedError(*problems)
+        self.chunk_files = [files[path] for path in sorted(ends)]
 
     def load(self, key: str) -> Any:
         path, start, stop = self.objects[key]
@@ -124,6 +131,12 @@ class Index:
         if not isinstance(view, View) or view.dtype is not dtype or view.numel != prod(sizes):
             raise RefusedError(f"{self.files[place.path].url} has another chunk where {METADATA} puts one of {key}.")
         return view.named(key)
+
+
+def _may_end_at(file: File, end: int) -> bool:
+    """After the last listed chunk may come streamconv's padding, or chunks whose keys someone took out of the list."""
+    rest = file.read(end, end + DATA_ALIGNMENT)
+    return rest.startswith(b"PK\x03\x04") or (len(rest) < DATA_ALIGNMENT and not any(rest))
 
 
 def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Protocol
 
-from streamconv.errors import RefusedError
+from streamconv.errors import RefusedError, UnfinishedError
 from streamconv.job import Job
 from streamconv.plans import Task
 from streamconv.storage import File
@@ -13,6 +13,10 @@ from streamconv.workers.worker import Done
 WORKER_MEMORY, INTERPRETER_MEMORY = 96 << 20, 64 << 20
 # Beyond this, threads only wait for the interpreter's lock. Ray has a process for each worker.
 MOST_THREADS = 16
+
+
+class StartOverError(UnfinishedError):
+    """The drafts so far cannot be trusted, and new ones will do."""
 
 
 class Engine(Protocol):

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +11,8 @@ import ray
 from ray.exceptions import RayError
 
 from streamconv.errors import RefusedError, StreamconvError, UnfinishedError
-from streamconv.execution.engines import WORKER_MEMORY, downloads
+from streamconv.execution.backlog import Backlog, Owners, Share
+from streamconv.execution.engines import WORKER_MEMORY, StartOverError, downloads
 from streamconv.execution.ray_actor import Actor
 from streamconv.job import Job
 from streamconv.plans import Task
@@ -26,6 +27,7 @@ TASKS_IN_FLIGHT = 2  # for each actor, so that it never waits for the driver
 MOST_ATTEMPTS = 5
 START_TOGETHER_SECONDS = 30
 AUTOSCALER_SECONDS = 600
+OWNER_SECONDS = 15  # for a new actor to start on a node that has files of its own
 POLL_SECONDS = 0.25
 
 
@@ -34,9 +36,9 @@ class Member:
 
     def __init__(self, actor: Any, introduction: Any) -> None:
         self.actor = actor
-        self.calls: dict[Any, int | None] = {introduction: None}
+        self.calls: dict[Any, Share | None] = {introduction: None}
         self.node = self.host = ""
-        self.ready = False
+        self.ready = self.can_share_files = False
         self.heard = time.monotonic()
 
 
@@ -49,8 +51,9 @@ class RayEngine:
         self.needs = {"GPU" if self.on_gpu else "CPU": 1.0} | (job.ray_resources or {})
         self.members: list[Member] = []
         self.unfit: dict[str, str] = {}
-        self.waiting: deque[int] = deque()
-        self.attempts: Counter[int | None] = Counter()
+        self.owners: Owners | None = None
+        self.backlog = Backlog({}, None, Counter())
+        self.attempts: Counter[Share | None] = Counter()
         self.failed_starts = 0
         self.counted = 0.0
 
@@ -59,6 +62,7 @@ class RayEngine:
         copies = downloads(sources) if self.is_private and not rehearsal else {}
         memory = self.job.memory // (WORKERS_PER_GPU if self.on_gpu else 1) if self.job.memory else WORKER_MEMORY
         self.briefing = ray.put(list(sources)), shared, copies, memory, self.on_gpu
+        self.owners, self.backlog = None, Backlog({}, None, Counter())
         for member in self.members:
             if member.node:
                 self._brief(member)
@@ -67,6 +71,8 @@ class RayEngine:
             self._poll(may_refuse=True)
             ready, waited = sum(member.ready for member in self.members), time.monotonic() - began
             if ready and (ready >= min(len(self.members), self._capacity()) or waited > START_TOGETHER_SECONDS):
+                if not self.is_private and not all(member.can_share_files for member in self.members if member.ready):
+                    self.owners = Owners()
                 return
             if waited > AUTOSCALER_SECONDS:
                 raise RefusedError(
@@ -74,19 +80,19 @@ class RayEngine:
                 )
 
     def run(self, tasks: Mapping[int, Task]) -> Generator[tuple[int, Done], None, None]:
-        self.waiting, remaining, alive = deque(tasks), len(tasks), time.monotonic()
+        self.backlog, remaining = Backlog(tasks, self.owners, self._workers()), len(tasks)
+        alive, last_seen = time.monotonic(), dict[str, float]()
         while remaining:
-            ready = [member for member in self.members if member.ready]
-            for depth in range(TASKS_IN_FLIGHT):
-                for member in ready:
-                    if self.waiting and len(member.calls) == depth:
-                        number = self.waiting.popleft()
-                        member.heard = member.heard if depth else time.monotonic()
-                        member.calls[member.actor.run.remote(tasks[number])] = number
-            if ready:
-                alive = time.monotonic()
-            elif time.monotonic() - alive > AUTOSCALER_SECONDS:
-                raise UnfinishedError("Every Ray worker is gone. Run the job again on a live cluster: it carries on.")
+            now = time.monotonic()
+            self._feed()
+            if any(member.ready for member in self.members):
+                alive = now
+            elif now - alive > AUTOSCALER_SECONDS:
+                raise UnfinishedError("Every Ray worker is gone. Run the job again on a live cluster: it resumes.")
+            last_seen |= {member.node: now for member in self.members}
+            for node in self.backlog.awaited_nodes():
+                if now - last_seen.setdefault(node, now) > OWNER_SECONDS:  # it may wake up, and write them still
+                    raise StartOverError(f"Node {node[:8]} is lost, and no other may write to the files that it began.")
             for result in self._poll(may_refuse=False):
                 remaining -= 1
                 yield result
@@ -94,6 +100,17 @@ class RayEngine:
     def close(self) -> None:
         for member in self.members:
             ray.kill(member.actor)
+
+    def _workers(self) -> Counter[str]:
+        return Counter(member.node for member in self.members if member.ready)
+
+    def _feed(self) -> None:
+        workers = self._workers()
+        for depth in range(TASKS_IN_FLIGHT):
+            for member in self.members:
+                if member.ready and len(member.calls) == depth and (share := self.backlog.take(member.node, workers)):
+                    member.heard = member.heard if depth else time.monotonic()
+                    member.calls[member.actor.run.remote(share.task)] = share
 
     def _capacity(self) -> int:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self.unfit]
@@ -126,7 +143,7 @@ class RayEngine:
         if now - self.counted > POLL_SECONDS:
             self.counted = now
             for member in list(self.members):
-                attempts = max((self.attempts[n] for n in member.calls.values()), default=0)
+                attempts = max((self.attempts[share] for share in member.calls.values()), default=0)
                 patience = self.job.task_timeout * 2 ** min(attempts, MOST_ATTEMPTS)
                 if member.node and member.calls and now - member.heard > patience:
                     self._lose(member, f"was silent for {patience:g} s")
@@ -146,22 +163,24 @@ class RayEngine:
         except RayError as error:
             self._lose(member, f"failed ({str(error).strip().splitlines()[-1]})")
             return None
-        number = member.calls.pop(call)
+        share = member.calls.pop(call)
         member.heard = time.monotonic()
         if isinstance(answer, StreamconvError):
             raise answer
-        if number is not None:
-            return number, answer
+        if share is not None:
+            return self.backlog.finish(share, answer)
         if not member.node:
             member.node, member.host, version = answer
             if version == __version__:
                 self._brief(member)
             else:
                 self._exclude(member, f"runs streamconv {version}, and the driver {__version__}")
-        elif answer:
-            self._exclude(member, answer)
+        elif answer.problem:
+            self._exclude(member, answer.problem)
+        elif self.backlog.is_writing_shared_files and not answer.can_share_files and not self.is_private:
+            self._exclude(member, "sees DST on a file system that may not take writers on several nodes")
         else:
-            member.ready = True
+            member.ready, member.can_share_files = True, answer.can_share_files
         return None
 
     def _brief(self, member: Member) -> None:
@@ -178,12 +197,12 @@ class RayEngine:
     def _lose(self, member: Member, cause: str) -> None:
         """Its tasks run again elsewhere. Should it wake up, it writes the same bytes or finds its drafts gone."""
         self._dismiss(member)
-        numbers = [number for number in member.calls.values() if number is not None]
-        self.waiting.extendleft(numbers)
+        shares = [share for share in member.calls.values() if share is not None]
+        self.backlog.give_back(shares)
         self.failed_starts += not member.node
         self.attempts.update(list(member.calls.values()) or [None])
         log.warning("A Ray worker on %s %s. Its work goes to another.", member.host or "an unknown node", cause)
-        if any(self.attempts[n] >= MOST_ATTEMPTS for n in numbers):
+        if any(self.attempts[share] >= MOST_ATTEMPTS for share in shares):
             raise UnfinishedError(f"A task was lost {MOST_ATTEMPTS} times; its last worker {cause}. Run the job again.")
         if self.attempts[None] >= MOST_ATTEMPTS and not self.members:
             raise UnfinishedError(f"Ray workers do not start: the last {cause}. Is streamconv installed on every node?")

@@ -10,12 +10,13 @@ from itertools import islice
 from streamconv.execution.engines import MOST_THREADS, WORKER_MEMORY, downloads, local_workers
 from streamconv.job import Job
 from streamconv.plans import Fill, Task
-from streamconv.storage import File, is_remote, local
+from streamconv.storage import File, is_remote, local, ulimits
 from streamconv.storage.libc import share_one_heap
 from streamconv.workers.devices import WORKERS_PER_GPU, visible_gpus
-from streamconv.workers.worker import Done, Worker
+from streamconv.workers.worker import Allowance, Done, Worker
 
-LEAST_WORKER_MEMORY = 16 << 20
+LEAST_WORKER_MEMORY, LEAST_WORKER_DESCRIPTORS = 16 << 20, 8
+THREAD_ADDRESS_SPACE = 64 << 20  # beside a worker's memory: its stack, its tiles and the parts of an upload
 
 
 class _Waiting:
@@ -53,14 +54,21 @@ class ThreadEngine:
         places = [place for place in (job.source, job.destination) if not place.startswith("hf://")]
         is_far = any(is_remote(place if "://" in place else f"{local.absolute(place)}/") for place in places if place)
         share = 2 if is_far and not job.workers and job.device != "cuda" else 1
-        if is_far:
+        address_space = ulimits.spare_address_space()
+        if is_far or address_space is not None:
             share_one_heap()
         self.devices: Sequence[str | None] = [None] * local_workers(job) * share
         if job.device == "cuda":
             self.devices = visible_gpus()[: job.workers] * WORKERS_PER_GPU
         if job.memory:
             self.devices = self.devices[: job.memory // LEAST_WORKER_MEMORY]
-        self.memory = job.memory // len(self.devices) if job.memory else WORKER_MEMORY // share
+        memory = job.memory // len(self.devices) if job.memory else WORKER_MEMORY // share
+        most = ulimits.spare_descriptors() // LEAST_WORKER_DESCRIPTORS
+        if address_space is not None:
+            memory = max(min(memory, address_space // 2), LEAST_WORKER_MEMORY)
+            most = min(most, address_space // (memory + THREAD_ADDRESS_SPACE))
+        self.devices = self.devices[: max(most, 1)]
+        self.allowance = Allowance.among(len(self.devices), memory)
         self.copies: dict[File, File] = {}
 
     def prepare(self, sources: Sequence[File], shared: str, rehearsal: bool = False) -> None:
@@ -73,7 +81,7 @@ class ThreadEngine:
 
         def work(device: str | None) -> None:
             try:
-                worker = Worker(self.memory, device, self.copies, stop)
+                worker = Worker(self.allowance, device, self.copies, stop)
                 for number, task in iter(waiting.take, None):
                     results.put((number, worker.run(task)))
             except BaseException as error:

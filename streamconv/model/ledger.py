@@ -1,6 +1,6 @@
 """The account of a job while it is planned: every source tensor is taken, checked or left, and problems add up."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
@@ -43,6 +43,13 @@ class Ledger:
                 self.stock[name], self.stored_names[name] = tensor, stored_name
                 if tensor.numel:
                     self.entered.add(stored_name)
+
+    def drops_all(self, names: Sequence[str]) -> bool:
+        """For tensors that are never entered. If one glob of --drop names them all, they count as dropped."""
+        globs = [glob for glob in self.drop if all(fnmatchcase(name, glob) for name in names)]
+        self.drop |= dict.fromkeys(globs, True)
+        self.dropped |= dict.fromkeys(names if globs else (), BY_REQUEST)
+        return bool(globs)
 
     def was_dropped(self, name: str) -> bool:
         return name not in self.stock and self.dropped.get(self.stored_names.get(name, "")) == BY_REQUEST

@@ -68,7 +68,7 @@ class Journal:
         self.count += 1
 
     def add(self, number: int, done: Done) -> None:
-        self.batch[number] = Done(done.crcs)
+        self.batch[number] = Done(done.crcs, done.receipts)
         if len(self.batch) >= self.batch_size or time.monotonic() - self.flushed > FLUSH_SECONDS:
             self.flush()
 

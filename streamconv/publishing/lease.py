@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from streamconv.errors import RefusedError, UnfinishedError
+from streamconv.publishing.outputs import WORK
 from streamconv.storage.volumes import Volume
 
 HEARTBEAT_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
@@ -40,6 +41,12 @@ class Lease:
 
     def is_held(self) -> bool:
         return max(self._numbers(), default=None) == self.number and self._is_mine()
+
+    def shows_in(self, folder: str) -> bool:
+        """Whether `folder` is DST under another name, as through a second mount of the same storage."""
+        with suppress(OSError):
+            return self.token.encode() in Path(folder, WORK, FOLDER, str(self.number)).read_bytes()
+        return False
 
     def confirm(self) -> None:
         if not self.is_held():

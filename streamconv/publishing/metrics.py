@@ -1,8 +1,12 @@
 """`--metrics-file`: Prometheus text for the node exporter's textfile collector."""
 
+import fcntl
 import os
 import re
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,7 @@ from streamconv.publishing.destination import canonical, is_within
 # These outlive a failed run, or one that found nothing new: a stalled trainer shows as an old publication.
 CARRIED = ("last_success_timestamp_seconds", "last_publish_timestamp_seconds", "iteration")
 OPENING = b"# HELP streamconv_"
+QUOTED = r'"((?:[^"\\\n]|\\.)*)"'
 HELP = {
     "last_run_timestamp_seconds": "When the last run ended.",
     "last_run_succeeded": "1 if the last run ended with status 0.",
@@ -40,24 +45,58 @@ def require_safe(job: Job) -> None:
 
 def write(job: Job, seconds: float, result: dict[str, Any] | None) -> None:
     """`result` is None after a failure."""
-    values = {"last_run_succeeded": int(bool(result)), "duration_seconds": seconds}
+    values: dict[str, object] = {"last_run_succeeded": int(bool(result)), "duration_seconds": seconds}
     if result:
         values |= {"last_success_timestamp_seconds": result["last_success"], "bytes_written": result["bytes_written"]}
         values |= {"source_changed": int(result["source_changed"])}
         values |= {"last_publish_timestamp_seconds": result["last_success"]} if result["source_changed"] else {}
         values |= {} if result["iteration"] is None else {"iteration": result["iteration"]}
-    path = Path(job.metrics_file or "").expanduser()
-    earlier = re.findall(r"^streamconv_(\w+)\{.*\} (\S+)$", path.read_text() if path.exists() else "", re.MULTILINE)
-    now = {name: value for name, value in earlier if name in CARRIED} | values
-    now["last_run_timestamp_seconds"] = time.time()
-    label = job.destination.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", " ")
-    lines = [
-        f'# HELP streamconv_{name} {text}\n# TYPE streamconv_{name} gauge\nstreamconv_{name}{{destination="{label}"}} '
-        f"{now[name]}\n"
-        for name, text in HELP.items()
-        if name in now
-    ]
+    values["last_run_timestamp_seconds"] = time.time()
+    path = Path(canonical(job.metrics_file or ""))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text("".join(lines), errors="replace")
-    draft.replace(path)
+    with _locked(path.parent):
+        series, places = _read(path.read_text(errors="replace") if path.exists() else "")
+        label = _label(job, places)
+        series[label] = {name: value for name, value in series[label].items() if name in CARRIED} | values
+        lines = []
+        for name, text in HELP.items():
+            if samples := [
+                f'streamconv_{name}{{destination="{at}"}} {own[name]}' for at, own in series.items() if name in own
+            ]:
+                lines += [f"# HELP streamconv_{name} {text}", f"# TYPE streamconv_{name} gauge", *samples]
+        lines += [f'# "{at}" is "{place}"' for at, place in places.items()]
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text("\n".join(lines) + "\n", errors="replace")
+        draft.replace(path)
+
+
+def _read(text: str) -> tuple[dict[str, dict[str, object]], dict[str, str]]:
+    """By the label of each destination that shares the file: its gauges, and its full path."""
+    series: dict[str, dict[str, object]] = defaultdict(dict)
+    for name, label, value in re.findall(rf"^streamconv_(\w+)\{{destination={QUOTED}\}} (\S+)$", text, re.MULTILINE):
+        series[label][name] = value
+    return series, dict(re.findall(rf"^# {QUOTED} is {QUOTED}$", text, re.MULTILINE))
+
+
+def _label(job: Job, places: dict[str, str]) -> str:
+    """DST as it was first typed, unless those words stand for another folder already. It is entered in `places`."""
+    typed, place = _escaped(job.destination), _escaped(canonical(job.destination))
+    label = next((label for label, other in places.items() if other == place), place if typed in places else typed)
+    places[label] = place
+    return label
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", " ")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Against other jobs on this host, where the file system has such locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,56 +1,92 @@
 """A folder that may hold an output of streamconv, as it is found."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import Struct
 
 from streamconv import manifest as manifests
 from streamconv.manifest import Manifest
+from streamconv.publishing.strays import misleading
+from streamconv.storage.mounts import HOUSEKEEPING
 from streamconv.storage.volumes import Volume
 
 WORK = ".streamconv"
-NOT_CONTENT = (f"{WORK}/", "lost+found/")
+INDEX, LATEST = "streamconv-versions.json", "latest"
+LEFT_BY_FILE_BROWSERS = (".DS_Store", "Thumbs.db")
 
 
 class Output(Struct, frozen=True):
     url: str
     files: dict[str, int]
+    empty_folders: tuple[str, ...]
     manifest: Manifest | None
 
     @staticmethod
-    def at(volume: Volume, url: str) -> "Output":
-        files = {path: size for path, size in volume.files(url).items() if not path.startswith(NOT_CONTENT)}
-        data = volume.get(f"{url}/{manifests.NAME}") if manifests.NAME in files else None
-        return Output(url, files, None if data is None else manifests.decode(data, url))
+    def at(volume: Volume, url: str, found: Mapping[str, int] | None = None) -> "Output":
+        """`found` is the folder's `contents`, if they are known already."""
+        found = contents(volume, url) if found is None else found
+        data = volume.get(f"{url}/{manifests.NAME}") if manifests.NAME in found else None
+        return Output(
+            url=url,
+            files={path: size for path, size in found.items() if not path.endswith("/")},
+            empty_folders=tuple(sorted(path for path in found if path.endswith("/"))),
+            manifest=None if data is None else manifests.decode(data, url),
+        )
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
 
     @property
     def listed(self) -> dict[str, int]:
         return {file.path: file.size for file in self.manifest.files} if self.manifest else {}
 
     @property
+    def own(self) -> list[str]:
+        """The listed files that are there."""
+        return sorted(self.listed.keys() & self.files.keys())
+
+    @property
+    def entry(self) -> list[str]:
+        """The file that loaders open first, if it is there."""
+        return [self.manifest.entry] if self.manifest and self.manifest.entry in self.own else []
+
+    @property
     def foreign(self) -> list[str]:
-        """NFS keeps a deleted file under a name of its own while a reader has it open."""
-        others = self.files.keys() - self.listed.keys() - {manifests.NAME}
-        return sorted(path for path in others if not os.path.basename(path).startswith(".nfs"))
+        return sorted(self.files.keys() - self.listed.keys() - {manifests.NAME})
+
+    @property
+    def foreign_folders(self) -> list[str]:
+        """Empty ones, that no listed file belongs in."""
+        listed = self.listed
+        return [name for name in self.empty_folders if listed and not any(path.startswith(name) for path in listed)]
+
+    @property
+    def misleading(self) -> dict[str, str]:
+        return misleading(self.listed, self.foreign)
+
+    @property
+    def resized(self) -> list[str]:
+        return [path for path, size in self.listed.items() if self.files.get(path, size) != size]
 
     @property
     def is_whole(self) -> bool:
         return self.manifest is not None and self.listed.items() <= self.files.items()
 
-    @property
-    def edited(self) -> list[str]:
-        return [path for path, size in self.listed.items() if self.files.get(path, size) != size]
-
     def is_of(self, wanted: Manifest) -> bool:
         return self.manifest is not None and self.manifest.is_of_same_job(wanted)
 
-    def withdraw(self, volume: Volume, but: frozenset[str] = frozenset()) -> None:
-        """Removes the listed files that were found here, the one that loaders open first before the others."""
-        if self.manifest:
-            paths = sorted((self.listed.keys() & self.files.keys()) - but)
-            volume.remove(self.url, [path for path in paths if path == self.manifest.entry])
-            volume.remove(self.url, [path for path in paths if path != self.manifest.entry])
+
+def contents(volume: Volume, url: str) -> dict[str, int]:
+    return {path: size for path, size in volume.files(url).items() if is_content(path)}
+
+
+def is_content(path: str) -> bool:
+    """Neither streamconv's work in progress, nor what the system leaves there. Those are never the user's."""
+    names = path.split("/")
+    return names[0] != WORK and names[-1] not in LEFT_BY_FILE_BROWSERS and not any(map(HOUSEKEEPING.fullmatch, names))
 
 
 def remove_if_empty(url: str) -> None:

@@ -1,34 +1,43 @@
 """One run of a job, from the look at DST to the published output."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.errors import FailedError, RefusedError, StreamconvError, UnfinishedError
+from streamconv.errors import FailedError, RefusedError, StreamconvError, UnfinishedError, cause_of, some
 from streamconv.execution.driver import Progress, drive, file_records, source_files
+from streamconv.execution.engines import Engine, StartOverError
 from streamconv.execution.opening import open_engine
-from streamconv.manifest import Manifest
+from streamconv.manifest import NAME, Manifest
 from streamconv.plans import Fill, Plan, cut
-from streamconv.publishing import staging
+from streamconv.publishing import committing, staging, verification
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.lease import Lease
 from streamconv.publishing.outputs import Output, remove_if_empty
-from streamconv.publishing.verification import derived_problems, published, stored_problems
-from streamconv.storage import local, read_many
-from streamconv.storage.volumes import nearest_existing
+from streamconv.storage import read_many
+from streamconv.storage.local_volume import nearest_existing
+from streamconv.version import __version__
+
+log = logging.getLogger("streamconv")
+
+MOST_STARTS = 3
 
 
 class Work(Struct, frozen=True):
     """What this run did. `by_node` has the bytes that each Ray node, or GPU of a node, wrote."""
 
-    bytes_written: int = 0
-    bytes_resumed: int = 0
-    bytes_read: int = 0
-    engine: str = ""
-    by_node: dict[str, int] = {}
+    output: str
+    bytes_written: int
+    bytes_resumed: int
+    bytes_read: int
+    engine: str
+    by_node: dict[str, int]
+    pruned: tuple[str, ...]
 
 
 def rehearse(destination: Destination, plan: Plan) -> None:
@@ -38,65 +47,124 @@ def rehearse(destination: Destination, plan: Plan) -> None:
         engine.prepare(source_files(plan), shared, rehearsal=True)
 
 
-def tidy(destination: Destination, wanted: Manifest) -> None:
-    """For an output that is whole: the last steps, which a killed run may not have reached."""
+def tidy(destination: Destination, output: Output) -> tuple[str, ...]:
+    """For an output that is up to date: the last steps, which a killed run may not have reached. Returns the pruned."""
+    pruned: tuple[str, ...] = ()
     if destination.versions or destination.volume.files(destination.work):
         with _leased(destination):
-            _finish(destination, destination.survey(wanted))
+            if destination.is_done(found := destination.survey()):
+                pruned = _finish(destination, found, _enter(destination, found))
+    if output.manifest and output.manifest.streamconv_version != __version__:
+        # This release has derived the same bytes. Saying so spares the next run that work.
+        with only_warning(f"{output.url}/{NAME} was not updated"), _leased(destination):
+            if Output.at(destination.volume, output.url).manifest == output.manifest:
+                manifest = replace(output.manifest, streamconv_version=__version__)
+                destination.volume.put(f"{output.url}/{NAME}", manifest.encode(), destination.work)
+    return pruned
 
 
-def check_again(destination: Destination, output: Output, plan: Plan | None, progress: Progress | None) -> None:
-    """For an output that is whole: --verify, and with a `plan` the --check-finite that it was written without."""
-    _, files, manifest = published(output.url)
-    with open_engine(destination.job) as engine:
-        problems = stored_problems(engine, manifest.files, files, progress) if destination.job.verify else []
-        problems += derived_problems(engine, manifest.files, plan, progress) if plan else []
-    if problems:
-        raise FailedError(*problems, f"Delete those files from {output.url}, and run the job again.")
-
-
-def carry_out(destination: Destination, wanted: Manifest, plan: Plan, progress: Progress | None) -> tuple[str, Work]:
-    """`wanted` is the manifest, all but its files. Returns where the output is."""
+def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], progress: Progress | None) -> Work:
     destination.require_room(plan.size)
-    tasks, sources = cut(plan, destination.parts), source_files(plan)
     with _leased(destination) as lease, open_engine(destination.job) as engine:
-        output = destination.survey(wanted)
-        stage = staging.Staging(destination, output, wanted, plan, tasks)
-        resumed = sum(tasks[number].size for number in stage.done if isinstance(tasks[number], Fill))
-        by_node: Counter[str] = Counter()
+        output = destination.survey()
+        writing = _Writing(engine, staging.Staging(destination, output, plan, cut(plan, destination.parts)), progress)
+        stage = writing.stage
         try:
-            engine.prepare(sources, stage.folder if destination.is_local else "")
-            with closing(drive(engine, tasks, stage.done, stage.drafts, progress)) as results:
-                for number, done in results:
-                    if done.differences:
-                        raise FailedError(*dict.fromkeys(plan.checks[check].problem for check in done.differences))
-                    stage.journal.add(number, done)
-                    by_node[done.node] += tasks[number].size * isinstance(tasks[number], Fill)
-            stage.journal.flush()
-            read_many([(file, 0, 1) for file in sources if not file.url.startswith("hf://")])  # still the same source
-            manifest = replace(wanted, entry=plan.entry, files=file_records(plan, tasks, stage.done))
-            if destination.job.verify and not stage.committed:
-                problems = derived_problems(engine, manifest.files, plan, progress)
-                if destination.is_local:  # an upload cannot be read back; the server checked each part as it came
-                    drafts = {path: local.stat(draft) for path, draft in stage.drafts.items()}
-                    problems += stored_problems(engine, manifest.files, drafts, progress)
-                if problems:
-                    raise FailedError(*problems, "Check the storage and the memory of the workers, and run again.")
+            writing.write_all(replaces=bool(output.own))
+            records = file_records(plan, stage.tasks, stage.done)
+            manifest = replace(destination.wanted, dropped=dropped, entry=plan.entry, files=records)
+            if destination.job.verify:
+                writing.verify(manifest)
         except BaseException as error:
             with suppress(OSError):
                 if lease.is_held():
                     stage.journal.flush() if _can_resume(error, stage) else staging.clear(destination)
-            if by_node and isinstance(error, RefusedError):
+            if writing.written and isinstance(error, RefusedError):
                 raise UnfinishedError(*error.problems) from None
             raise
         lease.confirm()
-        output = _survey_again(destination, wanted)
+        output = _survey_again(destination)
+        is_backfill = _enter(destination, output)
+        committing.commit(stage, manifest, output)
         if destination.versions:
-            destination.versions.enter(output)
-        stage.publish(manifest, output)
-        _finish(destination, output)
+            with only_warning("The next run reads this version again"):
+                destination.edits.vouch_for(Output(output.url, dict(stage.sizes), (), manifest))
+        pruned = _finish(destination, output, is_backfill)
+    written = sum(task.size for task in stage.tasks if isinstance(task, Fill)) - writing.resumed
     read = sum(done.bytes_read for done in stage.done.values())
-    return output.url, Work(by_node.total(), resumed, read, engine.name, {k: n for k, n in by_node.items() if k})
+    return Work(output.url, written, writing.resumed, read, engine.name, dict(writing.by_node), pruned)
+
+
+class _Writing:
+    """Filling the drafts, and making sure of them."""
+
+    def __init__(self, engine: Engine, stage: staging.Staging, progress: Progress | None) -> None:
+        self.engine, self.stage, self.progress = engine, stage, progress
+        self.by_node: Counter[str] = Counter()
+        self.resumed, self.written = 0, False
+
+    def write_all(self, replaces: bool) -> None:
+        stage, sources = self.stage, source_files(self.stage.plan)
+        for start in range(1, MOST_STARTS + 1):
+            try:
+                self.engine.prepare(sources, stage.folder if stage.destination.is_local else "")
+                stage.check_earlier_work(self.engine)
+                self.resumed = sum(task.size for n in stage.done if isinstance(task := stage.tasks[n], Fill))
+                self._write_the_rest()
+                break
+            except StartOverError as error:
+                stage.begin()
+                self.by_node.clear()
+                if start == MOST_STARTS:
+                    raise UnfinishedError(f"{error} Run the job again.") from None
+                log.warning("%s The output is begun again.", error)
+        if stage.destination.is_local:
+            self._require_arrival()
+        elif replaces and (unlisted := stage.unconfirmed()):
+            # The listing may be what is wrong, and completing an upload checks its parts. But by then the
+            # earlier output has begun to go.
+            stage.forget(set(unlisted))
+            self._write_the_rest()
+        read_many([(file, 0, 1) for file in sources if not file.url.startswith("hf://")])  # still the same source
+
+    def verify(self, manifest: Manifest) -> None:
+        """An upload cannot be read back. The server checked each part as it came."""
+        derived = verification.derive(self.engine, self.stage.plan, self.progress)
+        problems = verification.derived_problems(manifest.files, derived)
+        if self.stage.destination.is_local:
+            files = self.stage.readable_files()
+            problems += verification.stored_problems(self.engine, manifest.files, files, self.progress)
+        if problems:
+            raise FailedError(*problems, "Check the storage and the memory of the workers, and run again.")
+
+    def _write_the_rest(self) -> None:
+        stage = self.stage
+        with closing(drive(self.engine, stage.tasks, stage.done, stage.drafts, self.progress)) as results:
+            for number, done in results:
+                if done.differences:
+                    raise FailedError(*dict.fromkeys(stage.plan.checks[check].problem for check in done.differences))
+                stage.journal.add(number, done)
+                self.by_node.update(done.by_node)
+                self.written = True
+        stage.journal.flush()
+
+    def _require_arrival(self) -> None:
+        stage = self.stage
+        lost = {*stage.misshapen_drafts()} - stage.committed or {*stage.unconfirmed().values()}
+        if lost:
+            raise UnfinishedError(
+                f"The storage of {stage.url} lost bytes of {some(sorted(lost))} that it had confirmed, so nothing is "
+                "published. Check it, and run the job again: it reads all that was written, and redoes what is lost."
+            )
+
+
+@contextmanager
+def only_warning(consequence: str) -> Iterator[None]:
+    """For the steps after publishing. An error would tell the caller that nothing was published."""
+    try:
+        yield
+    except (OSError, StreamconvError) as error:
+        log.warning("%s: %s.", consequence, cause_of(error))
 
 
 def _can_resume(error: BaseException, stage: staging.Staging) -> bool:
@@ -105,18 +173,33 @@ def _can_resume(error: BaseException, stage: staging.Staging) -> bool:
     return isinstance(error, UnfinishedError) or not isinstance(error, FailedError)
 
 
-def _survey_again(destination: Destination, wanted: Manifest) -> Output:
+def _survey_again(destination: Destination) -> Output:
     try:
-        return destination.survey(wanted)
+        return destination.survey()
     except StreamconvError as error:
         raise UnfinishedError(*error.problems) from None
 
 
-def _finish(destination: Destination, output: Output) -> None:
-    if destination.versions and destination.job.keep_versions:
-        destination.versions.enter(output)
-        destination.versions.advance(destination.job.keep_versions)
-    staging.clear(destination)
+def _enter(destination: Destination, output: Output) -> bool:
+    """Gives a version its place among the others, and returns whether it is a backfill."""
+    if not destination.versions:
+        return False
+    is_backfill = destination.versions.is_backfill(output, destination.tracked)
+    destination.versions.enter(output, is_backfill)
+    return is_backfill
+
+
+def _finish(destination: Destination, output: Output, is_backfill: bool) -> tuple[str, ...]:
+    """Returns the versions that were pruned."""
+    pruned = []
+    if versions := destination.versions:
+        versions.move_latest(output, is_backfill)
+        pruned = [] if is_backfill else versions.prune()
+        with only_warning("The index of versions was not updated"):
+            versions.save()
+    with only_warning(f"{destination.work} was not cleared away"):
+        staging.clear(destination)
+    return tuple(pruned)
 
 
 @contextmanager
@@ -124,6 +207,9 @@ def _leased(destination: Destination) -> Iterator[Lease]:
     lease = Lease(destination.volume, destination.work, destination.url)
     lease.take()
     try:
+        folders = [Path(folder) for folder in destination.source_folders if "://" not in folder]
+        if any(lease.shows_in(str(above)) for above in {a for folder in folders for a in (folder, *folder.parents)}):
+            raise RefusedError(destination.overlap())
         yield lease
     finally:
         with suppress(OSError):

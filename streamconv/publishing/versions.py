@@ -3,88 +3,203 @@
 import logging
 import os
 import re
+from collections import defaultdict
+from collections.abc import Collection
 from itertools import count
 
 import msgspec
 
 from streamconv import manifest as manifests
-from streamconv.errors import RefusedError, some
+from streamconv.errors import RefusedError, StreamconvError, cause_of, some
+from streamconv.job import Job
 from streamconv.manifest import Manifest
-from streamconv.publishing.outputs import NOT_CONTENT, Output, remove_if_empty
-from streamconv.storage.volumes import Volume
+from streamconv.publishing.edits import Edits, Verdict
+from streamconv.publishing.outputs import INDEX, LATEST, Output, contents, remove_if_empty
+from streamconv.storage import mounts
+from streamconv.storage.volumes import LINK, Volume
 
 log = logging.getLogger("streamconv")
 
-INDEX, LATEST, KEEP = "streamconv-versions.json", "latest", "KEEP"
+KEEP = "KEEP"
+NAME = re.compile(r"v\d+|iter_(\d+)(-\d+)?")
 
 
-class Index(msgspec.Struct):
-    """The folders that streamconv made here, oldest first. It removes no others."""
+class Index(msgspec.Struct, omit_defaults=True):
+    """The folders that streamconv made here, oldest first. It removes no others.
+
+    `promoted` is the one that `latest` names in place of the newest, until a newer one comes.
+    """
 
     versions: list[str]
+    promoted: str = ""
+    verdicts: dict[str, Verdict] = {}
 
 
 class Versions:
-    def __init__(self, volume: Volume, url: str, work: str) -> None:
-        self.volume, self.url, self.work = volume, url, work
+    def __init__(self, job: Job, volume: Volume, url: str, work: str, edits: Edits) -> None:
+        self.job, self.volume, self.url, self.work, self.edits = job, volume, url, work, edits
         try:
-            names = msgspec.json.decode(volume.get(f"{url}/{INDEX}") or b'{"versions": []}', type=Index).versions
+            self.index = msgspec.json.decode(volume.get(f"{url}/{INDEX}") or b'{"versions": []}', type=Index)
         except msgspec.DecodeError as error:
-            raise RefusedError(f"{url}/{INDEX} is damaged ({error}). Mend it, or write to another folder.") from None
-        present = {path.partition("/")[0] for path in volume.files(url) if not path.startswith(NOT_CONTENT)}
-        if foreign := sorted(present - ({*names, INDEX, LATEST} if INDEX in present else set())):
-            raise RefusedError(
-                f"{url} holds {some(foreign)}, which is no version. Move that away, or choose another DST."
-            )
-        self.names = [name for name in names if name in present - {INDEX, LATEST}]
-        # A run that was killed while it pruned leaves folders with no file.
-        self.emptied = [name for name in names if name not in present and re.fullmatch(r"(v|iter_)[\d-]+", name)]
+            raise RefusedError(f"{url}/{INDEX} is damaged ({error}). Fix it, or write to another folder.") from None
+        edits.verdicts = self.index.verdicts | edits.verdicts
+        self.promoted = self.index.promoted
+        self.found: dict[str, dict[str, int]] = defaultdict(dict)
+        for path, size in contents(volume, url).items():
+            name, _, within = path.partition("/")
+            self.found[name][within if "/" in path else "."] = size
+        self.names = [
+            name for name in dict.fromkeys(self.index.versions) if name in self.found and NAME.fullmatch(name)
+        ]
+        self.mount_points = mounts.mount_points()
+        self._require_only_versions()
 
-    def output_for(self, wanted: Manifest) -> Output:
+    def output_for(self, wanted: Manifest, outdated: Collection[str]) -> Output:
         """The version that this job made or began, or else a new one."""
         for name in reversed(self.names):
             output = self._output(name)
-            if output.is_of(wanted) and not output.edited and (output.is_whole or not output.foreign):
+            if output and output.is_of(wanted) and output.url not in outdated and self._can_stand(output):
                 return output
         if wanted.iteration is None:
-            last = max((int(name[1:]) for name in self.names if name[1:].isdecimal()), default=0)
-            return self._output(f"v{last + 1:06d}")
-        names = (f"iter_{wanted.iteration:07d}" + (f"-{n}" if n > 1 else "") for n in count(1))
-        return self._output(next(name for name in names if name not in self.names))
+            last = max((int(name[1:]) for name in self.names if name.startswith("v")), default=0)
+            name = f"v{last + 1:06d}"
+        else:
+            names = (f"iter_{wanted.iteration:07d}" + (f"-{n}" if n > 1 else "") for n in count(1))
+            name = next(name for name in names if name not in self.names or not self._holds_files(name))
+        return Output.at(self.volume, f"{self.url}/{name}", {})
 
-    def enter(self, output: Output) -> None:
-        name = output.url.rpartition("/")[2]
-        self._record([*(other for other in self.names if other != name), name])
+    def is_backfill(self, output: Output, tracked: int | None) -> bool:
+        """Whether the job asked for an iteration before the newest version's, or one that the trainer has abandoned.
 
-    def advance(self, keep: int) -> None:
-        """Point to the newest, then prune. A version that the user marked or changed stays, and is not counted."""
-        self.volume.point(f"{self.url}/{LATEST}", self.names[-1], self.work)
-        kept, gone = 1, []
+        `tracked` is the iteration that the source's tracker names. A job that only follows it is never a backfill:
+        after a restart from an earlier iteration, the trainer's new saves are the newest.
+        """
+        iteration = _iteration(output.name)
+        if iteration is None or (self.job.iteration is None and iteration == tracked):
+            return False
+        whole = (name for name in reversed(self.names) if (other := self._output(name)) and other.is_whole)
+        if (newest := next(whole, None)) is None or newest == output.name:
+            return False
+        if tracked is not None and iteration > tracked and (_iteration(newest) or 0) <= tracked:
+            return any((_iteration(name) or 0) >= iteration for name in self.names)
+        return iteration < (_iteration(newest) or 0)
+
+    def enter(self, output: Output, is_backfill: bool) -> None:
+        """Before it is published, so that a later run knows the folder for its own."""
+        name = output.name
+        if not is_backfill and self.names[-1:] != [name]:
+            self.names, self.promoted = [*(other for other in self.names if other != name), name], ""
+        elif name not in self.names:
+            later = (n for n, other in enumerate(self.names) if (_iteration(other) or 0) > (_iteration(name) or 0))
+            self.names.insert(next(later, len(self.names) - 1), name)
+        self.save()
+
+    def move_latest(self, output: Output, is_backfill: bool) -> None:
+        if self.job.promote:
+            self.promoted = output.name if is_backfill else ""
+            self.save()
+        elif is_backfill:
+            log.warning(
+                "%s is older than the newest version, so `latest` stays; --promote moves it. The next run that is no "
+                "backfill may prune it, unless you put a KEEP file in it.",
+                output.url,
+            )
+            return
+        promoted = self._output(self.promoted) if self.promoted in self.names else None
+        self.volume.point(
+            f"{self.url}/{LATEST}", (promoted if promoted and promoted.is_whole else output).name, self.work
+        )
+
+    def prune(self) -> list[str]:
+        """Deletes what is older than the versions to keep, and returns their URLs. A failure is only a warning."""
+        kept, pruned = 1, []
         for name in reversed(self.names[:-1]):
-            output = self._output(name)
-            if theirs := output.foreign + output.edited:
-                if KEEP not in theirs:
-                    log.warning("%s stays, because someone added or edited %s.", output.url, some(theirs))
-            elif output.is_whole and kept < keep:
-                kept += 1
-            else:
-                output.withdraw(self.volume)
-                self.volume.remove(output.url, [manifests.NAME])
-                _remove_empty_folders(output.url)
-                gone += [] if self.volume.files(output.url) else [name]
-        self._record([name for name in self.names if name not in gone])
+            try:
+                if self._is_elsewhere(name):
+                    continue
+                output = Output.at(self.volume, f"{self.url}/{name}", self._contents(name))
+                if self._is_the_users(output):
+                    continue
+                if kept < (self.job.keep_versions or 1) and output.files:
+                    kept += output.is_whole
+                elif not self._is_spared(name) and Output.at(self.volume, output.url) == output:  # still, that is
+                    self._delete(output)
+                    pruned += [output.url] if output.files else []
+            except (OSError, StreamconvError) as error:
+                log.warning("%s/%s was not pruned: %s.", self.url, name, cause_of(error))
+        return pruned
 
-    def _output(self, name: str) -> Output:
-        return Output.at(self.volume, f"{self.url}/{name}")
+    def _require_only_versions(self) -> None:
+        known = {*self.names, INDEX, LATEST} if INDEX in self.found else set()
+        if foreign := sorted(name for name in self.found.keys() - known if self._holds_files(name)):
+            raise RefusedError(
+                f"{self.url} holds {some(foreign)}, which is no version. Move that away, or choose another DST."
+            )
+        latest = self.found.get(LATEST, {".": LINK})
+        if latest != {".": LINK} and not (latest.keys() == {"."} and self._holds_a_name(LATEST)):
+            raise RefusedError(f"{self.url}/{LATEST} is not the pointer that streamconv made. Move it away.")
 
-    def _record(self, names: list[str]) -> None:
-        while self.emptied:
-            _remove_empty_folders(f"{self.url}/{self.emptied.pop()}")
-        if names != self.names:
-            self.volume.put(f"{self.url}/{INDEX}", msgspec.json.encode(Index(names)), self.work)
-        self.names = names
+    def _holds_a_name(self, name: str) -> bool:
+        text = self.volume.get(f"{self.url}/{name}") if self.found[name]["."] < 100 else b""
+        return bool(NAME.fullmatch((text or b"").decode(errors="replace").strip()))
+
+    def _holds_files(self, name: str) -> bool:
+        return any(path and not path.endswith("/") for path in self.found[name])
+
+    def _is_elsewhere(self, name: str) -> bool:
+        """A link or a mount in a version's place leads to something that the user has put away."""
+        return "." in self.found[name] or f"{self.url}/{name}" in self.mount_points
+
+    def _contents(self, name: str) -> dict[str, int]:
+        return {path: size for path, size in self.found[name].items() if path}
+
+    def _output(self, name: str) -> Output | None:
+        """None if it cannot be read. That is no reason to hold up the next version."""
+        found = None if self._is_elsewhere(name) else self._contents(name)
+        try:
+            return Output.at(self.volume, f"{self.url}/{name}", found)
+        except (RefusedError, PermissionError):
+            return None
+
+    def _can_stand(self, output: Output) -> bool:
+        """As the job's result, or as a folder that the job may fill up."""
+        if output.is_whole:
+            return not output.misleading
+        return not (self._is_elsewhere(output.name) or output.foreign or self.edits.of(output))
+
+    def _is_the_users(self, output: Output) -> bool:
+        """Such a version stays, and is not counted."""
+        if any(path.partition("/")[0] == KEEP for path in (*output.foreign, *output.empty_folders)):
+            return True
+        if theirs := output.foreign + output.foreign_folders or self.edits.of(output):
+            log.warning("%s stays, because someone added or edited %s.", output.url, some(theirs))
+        return bool(theirs)
+
+    def _is_spared(self, name: str) -> bool:
+        iteration, every = _iteration(name), self.job.keep_every
+        return name == self.promoted or (every is not None and iteration is not None and iteration % every == 0)
+
+    def _delete(self, output: Output) -> None:
+        """The file that loaders open first goes first, and the manifest last."""
+        volume, url = self.volume, output.url
+        volume.require_removable(url, list(output.files))
+        if output.files:
+            log.info("Deleting %s, which is older than the %s versions to keep.", url, self.job.keep_versions)
+        volume.remove(url, output.entry)
+        volume.remove(url, [*(path for path in output.own if path not in output.entry), *output.empty_folders])
+        volume.remove(url, [manifests.NAME])
+        remove_if_empty(url)
+        if not os.path.isdir(url):  # NFS keeps a file there while a reader has it open
+            self.names.remove(output.name)
+
+    def save(self) -> None:
+        verdicts = {name: verdict for name, verdict in self.edits.verdicts.items() if name in self.names}
+        index = Index(list(self.names), self.promoted, verdicts)
+        if index != self.index:
+            self.volume.put(f"{self.url}/{INDEX}", msgspec.json.encode(index), self.work)
+            self.index = index
 
 
-def _remove_empty_folders(url: str) -> None:
-    for folder, _, _ in os.walk(url, topdown=False):
-        remove_if_empty(folder)
+def _iteration(name: str) -> int | None:
+    found = NAME.fullmatch(name)
+    return int(found[1]) if found and found[1] else None

@@ -3,7 +3,8 @@
 import ctypes
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
-M_ARENA_MAX, MAP_FIXED, MADV_POPULATE_READ, MADV_COLLAPSE = -8, 0x10, 22, 25
+M_ARENA_MAX, MAP_FIXED = -8, 0x10
+MADV_DONTFORK, MADV_POPULATE_READ, MADV_COLLAPSE = 10, 22, 25
 SYNC_FILE_RANGE_WRITE = 2
 MAP_FAILED = c_void_p(-1).value
 

@@ -1,15 +1,18 @@
 """Files on a mounted file system."""
 
 import errno
-import functools
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 from streamconv.errors import RefusedError, SourceChangedError
 from streamconv.storage.files import File, Folder
+from streamconv.storage.mounts import HOUSEKEEPING, is_remote
+from streamconv.storage.remote import side_by_side
+
+# For a file that is judged by its checksums alone. Clients need not agree on the time of one that was just written.
+ANY_VERSION = ""
 
 
 def absolute(path: str) -> str:
@@ -31,13 +34,21 @@ def resolve(location: str) -> tuple[str, str]:
 
 def listing(url: str) -> Folder:
     with os.scandir(url) as found:
-        entries = sorted(found, key=lambda entry: entry.name)
-    files = {entry.name: _identify(entry.path, entry.stat()) for entry in entries if entry.is_file()}
-    return Folder(url, files, tuple(entry.name for entry in entries if entry.is_dir()))
+        entries = sorted((e for e in found if not HOUSEKEEPING.fullmatch(e.name)), key=lambda entry: entry.name)
+    files = side_by_side(stat, [entry.path for entry in entries if entry.is_file()], f"{url}/")
+    return Folder(url, {file.name: file for file in files}, tuple(entry.name for entry in entries if entry.is_dir()))
 
 
 def stat(path: str) -> File:
-    return _identify(path, os.stat(path))
+    return _identify(path, fresh_status(path))
+
+
+def fresh_status(path: str) -> os.stat_result:
+    """A network client answers `stat` from its cache for up to a minute. Only an open makes it ask the server."""
+    if is_remote(path):
+        with suppress(PermissionError), open(path, "rb", buffering=0) as file:
+            return os.fstat(file.fileno())
+    return os.stat(path)
 
 
 def read(file: File, start: int, stop: int) -> bytes:
@@ -53,26 +64,13 @@ def require_unchanged(file: File) -> None:
         pass
 
 
-@functools.cache
-def file_system(path: str) -> str:
-    """The type of the file system that holds `path`, or "" where the system has no /proc to tell."""
-    table = Path("/proc/self/mounts")
-    if not table.exists():
-        return ""
-    mounts = {}
-    for line in os.fsdecode(table.read_bytes()).splitlines():
-        device, point, kind, *_ = line.split(" ")
-        point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), point)
-        mounts[point] = f"fuse.{device}" if kind == "fuse" else kind
-    return next((mounts[str(p)] for p in (Path(path), *Path(path).parents) if str(p) in mounts), "")
-
-
 def _identify(path: str, status: os.stat_result) -> File:
     return File(path, status.st_size, str(status.st_mtime_ns))
 
 
 def require_same(file: File, descriptor: int) -> None:
-    if _identify(file.url, os.fstat(descriptor)) != file:
+    found = _identify(file.url, os.fstat(descriptor))
+    if found.size != file.size or file.version not in (found.version, ANY_VERSION):
         raise SourceChangedError.of(file.url)
 
 

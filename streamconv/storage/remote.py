@@ -1,31 +1,55 @@
 """Storage where each access is a round trip to a server, so that several should be under way at once."""
 
-import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
-from streamconv.storage import libc, local
+from streamconv.storage import libc, ulimits
 from streamconv.storage.files import File
+from streamconv.storage.mounts import is_remote
 
-LOCAL_FILE_SYSTEMS = {"", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
-REQUESTS_IN_FLIGHT = 16
+REQUESTS_IN_FLIGHT = 16  # for each caller
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def is_remote(url: str) -> bool:
-    return "://" in url or local.file_system(os.path.dirname(url)) not in LOCAL_FILE_SYSTEMS
+class _Threads:
+    """Each request has a file or a socket open. So all callers together get a quarter of the spare descriptors."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.lent = self.most = 0
+
+    @contextmanager
+    def borrowed(self, wanted: int) -> Iterator[int]:
+        """As many as are free. Nobody waits, since a request may make requests of its own."""
+        with self.lock:
+            if not self.lent:
+                self.most = ulimits.spare_descriptors() // 4 if ulimits.spare_address_space() is None else 4
+            count = min(wanted, self.most - self.lent)
+            self.lent += count
+        try:
+            yield count
+        finally:
+            with self.lock:
+                self.lent -= count
+
+
+_threads = _Threads()
 
 
 def side_by_side(request: Callable[[T], R], items: Sequence[T], url: str) -> list[R]:
     """`url` is on the storage that the requests go to. If that is local, they take turns."""
-    if len(items) < 2 or not is_remote(url):
-        return [request(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
+    if len(items) > 1 and is_remote(url):
+        from concurrent.futures import ThreadPoolExecutor
 
-    libc.share_one_heap()
-    with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
-        return list(pool.map(request, items))
+        libc.share_one_heap()
+        with _threads.borrowed(min(len(items), REQUESTS_IN_FLIGHT)) as count:
+            if count > 1:
+                with ThreadPoolExecutor(count) as pool:
+                    return list(pool.map(request, items))
+    return [request(item) for item in items]
 
 
 def read_many(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:

@@ -17,7 +17,7 @@ from streamconv.tensors.sources import Literal, Source
 SMALL_GAP = 16 << 10
 # The next columns of a transposed matrix end at most a row later, so a run is read this share further than asked.
 READ_ON = 256
-MOST_MAPS = 32  # each keeps a file descriptor
+MOST_MAPS = 256  # for each task. The kernel allows a process 65,530, so further files are read plainly
 
 
 class _Run(Struct, eq=False, gc=False):
@@ -79,9 +79,16 @@ class Reader:
 
     def finish(self) -> None:
         """Let go, and prove that what was read was still the planned version: a map shows later writes."""
-        self.held = {}
-        while self.maps:
-            self._forget(next(iter(self.maps)))
+        mapped = [file for file, pages in self.maps.items() if pages]
+        self.close()
+        for file in mapped:
+            local.require_unchanged(file)
+
+    def close(self) -> None:
+        """Let go of every file, even if a traceback still refers to its bytes."""
+        for pages in filter(None, self.maps.values()):
+            pages.close()
+        self.held, self.maps = {}, {}
 
     def _find(self, source: Source, start: int, stop: int) -> _Run | None:
         runs = self.held.get(source, ())
@@ -116,17 +123,11 @@ class Reader:
         if not isinstance(run.source, File):
             return False
         file = self.copies.get(run.source, run.source)
-        if file not in self.maps:
-            if len(self.maps) == MOST_MAPS:
-                self._forget(next(iter(self.maps)))
+        if file not in self.maps and len(self.maps) < MOST_MAPS:
             self.maps[file] = Pages.of(file)
-        if pages := self.maps[file]:
+        if pages := self.maps.get(file):
             run.data = pages.load(run.start, run.stop)
         return bool(pages)
-
-    def _forget(self, file: File) -> None:
-        if self.maps.pop(file):
-            local.require_unchanged(file)
 
 
 _START = attrgetter("start")

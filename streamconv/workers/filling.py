@@ -8,7 +8,9 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from streamconv.containers.extents import Extent
 from streamconv.plans import Window, flat_range, reaching_into
-from streamconv.storage.volumes import Write, volume_for
+from streamconv.storage import Buffer
+from streamconv.storage.volume_choice import volume_for
+from streamconv.storage.volumes import Receipt, Writer
 from streamconv.tensors import Literal, Tensor
 from streamconv.tensors.cutting import stretches
 from streamconv.tensors.evaluation import TILE, Evaluator
@@ -26,11 +28,15 @@ class Filler:
         self.window = window
         self.offsets = [extent.offset for extent in window.extents]
         self.crcs = [0] * len(window.extents)
-        self.write: Write = lambda buffers: None
-        self.writer = writers.enter_context(ExitStack())  # closing it syncs or uploads
+        self.writer: Writer | None = None
+        self.opened = writers.enter_context(ExitStack())  # closing it syncs or uploads
         if window.draft:
-            writer = volume_for(window.draft).writer(window.draft, window.number, window.start, window.stop)
-            self.write = self.writer.enter_context(writer)
+            writer = volume_for(window.draft).writer(window.draft, window.start, window.stop, window.part_size)
+            self.writer = self.opened.enter_context(writer)
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return self.writer.receipts if self.writer else []
 
     @property
     def is_busy(self) -> bool:
@@ -64,11 +70,15 @@ class Filler:
                     crcs[n] = crc32(data, crcs[n])
                     batch.append(data)
                     if (size := size + len(data)) >= TILE // 2:
-                        self.write(batch)
+                        self._write(batch)
                         batch, size = [], 0
-            self.write(batch)
+            self._write(batch)
         finally:
             _being_written.discard(self.window.draft)
+
+    def _write(self, buffers: list[Buffer]) -> None:
+        if self.writer:
+            self.writer.write(buffers)
 
     def _sealed(self, extent: Extent, part: Tensor) -> Tensor:
         """`part` of the extent, with the checksums filled in."""

@@ -19,11 +19,12 @@ class ConsumerError(Exception):
 
 
 class Consumer:
-    def __init__(self, module, *packages, **variables):
+    def __init__(self, module, *packages, under=(), **variables):
+        """`under` is a command that starts it."""
         path = [Path(__file__).parents[2], *map(environments.folder, packages)]
         self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "tests.consumers.serve", f"tests.consumers.{module}"],
+            [*under, sys.executable, "-m", "tests.consumers.serve", f"tests.consumers.{module}"],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "OMP_NUM_THREADS": "1"} | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from filelock import FileLock
 
 ROOT = Path(os.environ.get("STREAMCONV_CONSUMERS", Path(__file__).parents[2] / ".consumers"))
@@ -27,6 +28,7 @@ PACKAGES = {
     "cerebras-2.2.1": f"{OLD_WHEELS} cerebras-pytorch==2.2.1 cerebras-appliance==2.2.1",
     "cerebras-2.10.0": "--no-deps cerebras-pytorch==2.10.0 cerebras-appliance==2.10.0",
 }
+PROGRAMS = {"minio": "minio-server", "weed": "seaweedfs"}
 # flash-attn's setup would otherwise compile its kernels, or ask GitHub for a wheel.
 BUILD = {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "FLASH_ATTENTION_FORCE_BUILD": "TRUE"}
 
@@ -36,14 +38,15 @@ def folder(name):
     return _installed(name, command, PACKAGES[name] + sys.version)
 
 
-def minio():
-    if found := shutil.which("minio"):
+def program(name):
+    """From PATH, or else from conda-forge. Without either, the test is skipped."""
+    package = PROGRAMS[name]
+    if found := shutil.which(name):
         return found
-    assert shutil.which("micromamba"), (
-        "The S3 tests need `minio` on PATH, or `micromamba` to fetch it from conda-forge."
-    )
-    command = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "minio-server", "--prefix"]
-    return str(_installed("minio", command, "") / "bin/minio")
+    if not shutil.which("micromamba"):
+        pytest.skip(f"It needs `{name}` on PATH, or `micromamba` to fetch {package} from conda-forge.")
+    command = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", package, "--prefix"]
+    return str(_installed(name, command, "") / "bin" / name)
 
 
 def _installed(name, command, recipe):
@@ -62,4 +65,5 @@ def _installed(name, command, recipe):
 if __name__ == "__main__":
     for package in PACKAGES:
         print(folder(package))
-    print(minio())
+    for name in PROGRAMS:
+        print(program(name))

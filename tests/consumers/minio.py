@@ -24,7 +24,7 @@ def serving(folder):
     address = f"127.0.0.1:{free_port()}"
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
     settings |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
-    argv = [environments.minio(), "server", "--quiet", "--address", address, folder / "data"]
+    argv = [environments.program("minio"), "server", "--quiet", "--address", address, folder / "data"]
     server = subprocess.Popen(argv, env=os.environ | settings, stdout=subprocess.DEVNULL)
     try:
         for _ in range(300):

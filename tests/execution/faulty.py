@@ -5,6 +5,8 @@ kill_past X      SIGKILL once that share of the bytes is done
 pause_past X     print a line there, and wait for one
 fail_at N        from the Nth write on, `times` writes fail with `errno`
 slow S           each write takes S seconds longer
+truncate FILE    that file is emptied after the first write of weights
+file_system T    every path seems to be on a file system of that type
 """
 
 import contextlib
@@ -18,7 +20,8 @@ import time
 from streamconv import plans
 from streamconv.cli import main, terminal
 from streamconv.job import flag
-from streamconv.publishing import staging
+from streamconv.publishing import committing
+from streamconv.storage import mounts
 from streamconv.workers import worker
 
 job, fault = json.loads(sys.argv[1])
@@ -40,16 +43,19 @@ def count_changes(module, *names):
 def arm():
     count_changes(os, "replace", "unlink", "rmdir", "mkdir", "symlink", "fsync", "pwritev")
     if "s3://" in job["destination"]:
-        from streamconv.storage import s3
+        from streamconv.storage import s3_volume
 
-        count_changes(s3, "_request")
+        count_changes(s3_volume, "request")
 
 
 def write(*args, real=os.pwritev):
     time.sleep(fault.get("slow", 0))
     if 0 <= next(writes) - fault.get("fail_at", 1 << 60) < fault.get("times", 1 << 60):
         raise OSError(fault["errno"], os.strerror(fault["errno"]))
-    return real(*args)
+    count = real(*args)
+    if "truncate" in fault and count > 10_000:
+        os.truncate(fault.pop("truncate"), 0)
+    return count
 
 
 def watch(done, total):
@@ -62,9 +68,11 @@ def watch(done, total):
 
 
 os.pwritev, terminal.progress = write, lambda: contextlib.nullcontext(watch)
+if "file_system" in fault:
+    mounts.file_system = lambda path: fault["file_system"]
 if fault.get("publishing"):
-    publish = staging.Staging.publish
-    staging.Staging.publish = lambda *args: (arm(), publish(*args))
+    commit = committing.commit
+    committing.commit = lambda *args: (arm(), commit(*args))
 elif "kill_at" in fault:
     arm()
 options = [

@@ -7,6 +7,7 @@ import errno
 import functools
 import os
 import random
+import re
 import signal
 import tempfile
 import time
@@ -16,13 +17,14 @@ import pytest
 
 import streamconv
 from streamconv.publishing.lease import Lease
-from streamconv.storage.volumes import LocalVolume
+from streamconv.storage.local_volume import LocalVolume
 from tests.execution import rig
 from tests.models import contents
 
 RUNS = int(os.environ.get("STREAMCONV_FAULT_RUNS", "30"))
 JOBS = (rig.LAYOUT, {"to": "hf", "max_shard_size": "3MB"}, {"to": "megatron-dist"})
 ENTRIES = ("latest_checkpointed_iteration.txt", "config.json", "latest_checkpointed_iteration.txt")
+DRAFT = re.compile(r"\.streamconv/\w{24}-\w{12}/")
 RAY_FAULTS = ("worker killed", "node killed", "node frozen")
 
 
@@ -62,24 +64,91 @@ def assert_finishes(kind, job, opened, out, env=None):
     assert "keep_versions" not in job or len(list(out.iterdir())) == 3
 
 
+def run_with_a_fault(rng, job):
+    fault = rng.choice(
+        [
+            {"kill_at": rng.randrange(rng.choice([30, 300]))},
+            {"kill_past": rng.random()},
+            {"kill_at": rng.randrange(60), "publishing": True},
+            {"kill_at": rng.randrange(20), "publishing": True},
+            {"fail_at": rng.randrange(8), "errno": errno.ENOSPC},
+            {"fail_at": rng.randrange(8), "errno": errno.EIO, "times": rng.choice([2, 1000])},
+        ]
+    )
+    status, _, err = rig.convert(job, fault)
+    assert status in (0, 1, -signal.SIGKILL), err
+
+
+def damage_a_draft(rng, out, theirs):
+    """Returns the files of the user's that this makes, with their bytes."""
+    drafts = sorted(p for p in out.parent.rglob("*") if DRAFT.search(str(p)) and p.is_file() and not p.is_symlink())
+    if not drafts:
+        return {}
+    draft = max(rng.choices(drafts, k=3), key=lambda path: path.stat().st_size)
+    size, damage = draft.stat().st_size, rng.choice(["truncated", "hole", "byte", "deleted", "link"])
+    at = rng.randrange(size or 1)
+    if damage in ("truncated", "hole"):
+        os.truncate(draft, at)
+        os.truncate(draft, size if damage == "hole" else at)
+    elif damage == "byte":
+        with open(draft, "r+b") as file:
+            file.seek(at)
+            file.write(b"?")
+    else:
+        draft.unlink()
+    if damage == "link":
+        (target := theirs / f"{rng.random()}").write_bytes(b"m" * size)
+        draft.symlink_to(target)
+        return {target.name: b"m" * size}
+    return {}
+
+
 @pytest.mark.parametrize("seed", range(RUNS))
-def test_kills_full_disks_and_io_errors(seed, out):
-    rng = random.Random(seed)
+def test_kills_full_disks_io_errors_and_damaged_drafts(seed, tmp_path, out):
+    rng, made = random.Random(seed), {}
+    (theirs := tmp_path / "theirs").mkdir()
     kind, job, opened = prepare(rng, out)
     for _ in range(rng.randint(1, 3)):
-        fault = rng.choice(
-            [
-                {"kill_at": rng.randrange(rng.choice([30, 300]))},
-                {"kill_at": rng.randrange(45), "publishing": True},
-                {"kill_at": rng.randrange(15), "publishing": True},
-                {"fail_at": rng.randrange(8), "errno": errno.ENOSPC},
-                {"fail_at": rng.randrange(8), "errno": errno.EIO, "times": rng.choice([2, 1000])},
-            ]
-        )
-        status, _, err = rig.convert(job, fault)
-        assert status in (0, 1, -signal.SIGKILL), err
+        run_with_a_fault(rng, job)
         assert_sound(kind, job, opened)
+        made |= damage_a_draft(rng, out, theirs) if rng.random() < 0.6 else {}
     assert_finishes(kind, job, opened, out)
+    assert contents(theirs) == made
+
+
+@pytest.mark.parametrize("seed", range(RUNS))
+def test_nights_with_faults_links_backfills_and_edits_lose_nothing(seed, save, tmp_path, out):
+    rng, kept, nights = random.Random(seed), {}, []
+    (theirs := tmp_path / "theirs").mkdir()
+    job = {"source": save(5), "destination": out, "to": rng.choice(["hf", "megatron"]), "keep_versions": 2}
+    for night in range(10, 50, 10):
+        save(night - 1), save(night)
+        if rng.random() < 0.4:
+            run_with_a_fault(rng, job)
+            assert not nights or streamconv.verify(out).ok
+            kept |= {theirs / name: data for name, data in damage_a_draft(rng, out, theirs).items()}
+        streamconv.convert(**job)
+        nights.append(version := out / f"iter_{night:07d}")
+        event = rng.choice(["link", "backfill", "backfill", "edit", "KEEP", "nothing"])
+        if event == "backfill":
+            before = {path for path in out.rglob("*") if path.is_file()}
+            run_with_a_fault(rng, backfill := job | {"iteration": rng.choice([5, night - 1])})
+            assert streamconv.verify(streamconv.convert(**backfill).output).ok
+            assert all(path.exists() for path in before)
+        elif event == "link":
+            version.rename(theirs / version.name)
+            version.symlink_to(theirs / version.name)
+        elif event == "edit":
+            path = rng.choice(sorted(p for p in version.rglob("*.*") if p.is_file() and p.name != "streamconv.json"))
+            path.write_bytes(path.read_bytes()[::-1])
+            nights.clear()  # `latest` no longer verifies
+        elif event == "KEEP":
+            (version / "KEEP").mkdir()
+        if event in ("link", "edit", "KEEP"):
+            kept |= {version.resolve() / path: data for path, data in contents(version, manifest=True).items()}
+        assert (out / "latest").resolve() == version.resolve()
+        assert all(path.read_bytes() == data for path, data in kept.items())
+        assert all(streamconv.verify(version).ok for version in nights[-2:])
 
 
 @pytest.mark.xdist_group("ray")
@@ -128,25 +197,29 @@ def test_another_source_or_option_never_mixes_with_old_work(change, tmp_path, ou
     assert list(out.parent.iterdir()) == [out]
 
 
-@pytest.mark.parametrize("damage", ["a record", "the first record", "a draft"])
+@pytest.mark.parametrize("damage", ["a record", "the first record", "a draft", "a draft's end", "a draft's byte"])
 def test_damaged_staging_costs_only_time(damage, out):
     job = {"source": rig.source(1), "destination": out, **JOBS[0]}
     rig.convert(job, {"kill_past": 0.7})
     records = sorted(out.parent.glob(".out.streamconv/journal/*"))
     if damage == "a draft":
         next(out.parent.rglob("*.pt")).unlink()
+    elif "draft" in damage:
+        with open(next(out.parent.rglob("*.pt")), "r+b") as draft:
+            draft.seek(100_001)
+            draft.truncate() if "end" in damage else draft.write(b"???")
     else:
         record = records[0 if "first" in damage else 3]
         record.write_bytes(record.read_bytes().replace(b"0", b"1", 12))
-    status, _, err = rig.convert(job)
-    assert status == 0 and ("is damaged" in err) == (damage != "a draft")
+    status, result, err = rig.convert(job)
+    assert status == 0 and "damaged" in err and (result["bytes_resumed"] > 0 or "byte" not in damage)
     assert contents(out, manifest=True) == clean(1, 0)
 
 
 def test_passing_io_errors_are_retried_and_lasting_ones_are_named(out):
     job = {"source": rig.source(1), "destination": out, **JOBS[0]}
     status, result, err = rig.convert(job, {"fail_at": 50, "errno": errno.ENOSPC})
-    assert (status, result["status"]) == (1, "failed") and "No space left" in err and "carries on" in err
+    assert (status, result["status"]) == (1, "failed") and "No space left" in err and "resumes" in err
     status, result, _ = rig.convert(job, {"fail_at": 5, "errno": errno.EIO, "times": 2})
     assert status == 0 and result["bytes_resumed"] > 0
 
@@ -158,7 +231,7 @@ def test_a_signal_stops_the_run_and_leaves_it_resumable(number, out):
     process.stdout.readline()
     process.send_signal(number)
     process.wait(60)
-    assert process.returncode == 128 + number and "carries on" in process.stderr.read() and not out.exists()
+    assert process.returncode == 128 + number and "resumes" in process.stderr.read() and not out.exists()
     assert rig.convert(job)[1]["bytes_resumed"] > 0
 
 

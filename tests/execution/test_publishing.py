@@ -212,7 +212,7 @@ def test_without_a_gpu_asking_for_one_is_refused(out):
 def test_network_storage_is_read_once_in_large_reads_and_never_mapped(tp, tmp_path, out, monkeypatch):
     source = rig.source(0, 768)
     streamconv.convert(source, tmp_path / "mapped", to="megatron", tp=tp)
-    monkeypatch.setattr("streamconv.storage.local.file_system", lambda path: "nfs4")
+    monkeypatch.setattr("streamconv.storage.mounts.file_system", lambda path: "nfs4")
     monkeypatch.setattr(pages.mmap, "mmap", None)
     result = streamconv.convert(source, out, to="megatron", tp=tp, memory="64MiB")
     assert result.bytes_read <= 1.05 * sum(file.stat().st_size for file in source.iterdir())

@@ -1,6 +1,7 @@
 """A real MinIO, on loopback."""
 
 import itertools
+import resource
 import signal
 
 import boto3
@@ -8,6 +9,7 @@ import pytest
 
 import streamconv
 from tests.consumers.minio import KEY, SECRET, serving
+from tests.consumers.store_proxy import proxy
 from tests.execution import rig
 from tests.models import DATA, contents
 
@@ -134,10 +136,74 @@ def test_wrong_credentials_are_refused_and_not_repeated(bucket, env):
 
 
 def test_an_object_store_mounted_through_fuse_is_refused_as_a_target(refused, monkeypatch):
-    monkeypatch.setattr("streamconv.storage.local.file_system", lambda path: "fuse.mountpoint-s3")
+    monkeypatch.setattr("streamconv.storage.mounts.file_system", lambda path: "fuse.mountpoint-s3")
     assert "Give DST as s3://bucket/prefix" in refused(rig.source(0), "--to", "hf")
 
 
 def test_an_endpoint_that_is_no_url_is_named(env):
     ran = rig.command("inspect", "s3://bucket/model", env=env | {"AWS_ENDPOINT_URL": "not a url"})
     assert ran.returncode == 2 and "AWS_ENDPOINT_URL" in ran.stderr
+
+
+@pytest.mark.parametrize("options", [rig.LAYOUT, {"to": "megatron-dist"}, {"to": "hf"}], ids=lambda job: job["to"])
+@pytest.mark.parametrize("quirk", ["equal parts", "short listing"])
+def test_a_store_with_ways_of_its_own_gets_the_local_bytes_over_an_old_output(quirk, options, bucket, env, out):
+    job = {"destination": f"{bucket.url}/out", "overwrite": True, **options}
+    with proxy(env, quirk) as quirky:
+        for source in rig.source(0), rig.source(0, 1280):
+            status, _, err = rig.convert(job | {"source": source}, env=quirky)
+            assert status == 0, err
+    streamconv.convert(source, out, **options)
+    assert bucket.contents("out") == contents(out, manifest=True) and not bucket.uploads()
+
+
+def test_an_object_of_the_wrong_size_is_never_published(bucket, env):
+    job = {"source": rig.source(0), "destination": f"{bucket.url}/out", "to": "hf"}
+    with proxy(env, "short object") as quirky:
+        status, _, err = rig.convert(job, env=quirky)
+    assert status == 1 and "bytes of an upload of" in err
+    assert not {"config.json", "model.safetensors"} & bucket.contents("out").keys()
+    assert rig.convert(job, env=env)[0] == 0 and rig.command("verify", job["destination"], env=env).returncode == 0
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron-dist"])
+def test_a_store_that_refuses_the_new_output_keeps_the_old(to, bucket, env):
+    job = {"source": rig.source(0), "destination": f"{bucket.url}/out", "to": "hf", "overwrite": True}
+    assert rig.convert(job, env=env)[0] == 0
+    before = bucket.contents("out")
+    job |= {"source": rig.source(1), "to": to}
+    with proxy(env, "no completion") as quirky:
+        status, _, err = rig.convert(job, env=quirky)
+    assert status == 1 and "InvalidPart" in err
+    assert {path: data for path, data in bucket.contents("out").items() if path[0] != "."} == before
+    status, result, _ = rig.convert(job, env=env)
+    assert (status, result["bytes_written"]) == (0, 0)
+    assert rig.command("diff", job["destination"], rig.source(1), env=env).returncode == 0
+
+
+def test_a_part_that_was_replaced_before_the_resume_is_sent_again(bucket, env, out):
+    job = {"source": rig.source(0, 1280), "destination": f"{bucket.url}/out", "to": "hf", "workers": 1}
+    rig.convert(job, {"kill_past": 0.6}, env)
+    (upload,) = [upload for upload in bucket.uploads() if upload["Key"].endswith(".safetensors")]
+    place = {"Bucket": bucket.name, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+    bucket.client.upload_part(**place, PartNumber=1, Body=bytes(6 << 20))
+    status, result, err = rig.convert(job, env=env)
+    streamconv.convert(job["source"], out, to="hf")
+    assert status == 0 and result["bytes_resumed"] and "is written again" in err
+    assert bucket.contents("out") == contents(out, manifest=True)
+
+
+@pytest.mark.parametrize("mark", ["KEEP/", "model.safetensors"])
+def test_a_folder_marker_or_an_edit_that_keeps_the_size_protects_a_version(mark, bucket, env):
+    job = {"source": rig.source(0), "destination": f"{bucket.url}/out", "to": "hf", "keep_versions": 1}
+    assert rig.convert(job, env=env)[0] == 0
+    body = bucket.contents("out/v000001").get(mark, b"")[::-1]
+    bucket.client.put_object(Bucket=bucket.name, Key=f"out/v000001/{mark}", Body=body)
+    before = bucket.contents("out/v000001")
+    assert rig.convert(job | {"source": rig.source(1)}, env=env)[0] == 0 and bucket.contents("out/v000001") == before
+
+
+def test_many_ranks_are_uploaded_with_128_descriptors(bucket, env):
+    job = {"source": rig.source(0), "destination": f"{bucket.url}/out", "to": "megatron", "tp": 8, "pp": 4}
+    status, _, err = rig.convert(job | {"workers": 64}, env=env, preexec_fn=rig.limited(resource.RLIMIT_NOFILE, 128))
+    assert status == 0 and rig.command("diff", job["destination"], rig.source(0), env=env).returncode == 0, err

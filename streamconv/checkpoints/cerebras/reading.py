@@ -34,7 +34,7 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     if not isinstance(params := document.get(SECTION), dict):
         raise RefusedError(f"{file.url} has no `{SECTION}:` section. Give the params file of releases 2.0 to 2.2.")
     if not isinstance(document.get("runconfig") or {}, dict):
-        raise RefusedError(f"`runconfig:` in {file.url} holds no keys and values. Mend it, or take it out.")
+        raise RefusedError(f"`runconfig:` in {file.url} holds no keys and values. Fix it, or take it out.")
     arch, release = CEREBRAS.read(params, file.name), checkpoint.format
     if job.config_only:
         tensors = stand_ins(arch)

@@ -30,7 +30,7 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
         held: dict[str, Tensor] = {}
         with ledger.gathering():
             if not stays_inside(shard) or "/" in shard:
-                raise RefusedError(f"{name} points to {shard}, outside its own folder. Mend the index.")
+                raise RefusedError(f"{name} points to {shard}, outside its own folder. Fix the index.")
             if shard not in checkpoint.files:
                 raise RefusedError(
                     f"{checkpoint.url}/{shard} is missing, and {name} lists it. Download or copy it again."
@@ -50,7 +50,7 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
             ledger.refuse(f"{key} is stored twice, once in {shard}. Are these shards from two different saves?")
         tensors |= held
     for stray in _unlisted_siblings(checkpoint, set(listed)):
-        ledger.refuse(f"{stray} is numbered as one of the shards, and {name} does not list it. Mend the index.")
+        ledger.refuse(f"{stray} is numbered as one of the shards, and {name} does not list it. Fix the index.")
     return tensors
 
 

@@ -64,12 +64,15 @@ def of_rank_files(stored: RankFiles, args: Args) -> tuple[States, list[Any]]:
     return _gathered(placement, local), [next(filter(None, parts), None) for parts in zip(*stages, strict=True)]
 
 
-def of_sharded(stored: Sharded, arch: Architecture, layout: Layout) -> tuple[States, list[Any]]:
+def of_sharded(
+    stored: Sharded, arch: Architecture, layout: Layout, only_masters: bool = False
+) -> tuple[States, list[Any]]:
     index, parts = stored.index, chained(stored.common["optimizer"])
+    unwanted = MOMENTS if only_masters else ()
     if not any(BUCKET_KEY.fullmatch(key) for key in index.shapes):
         prefixes = {m[0] for key in index.shapes if (m := re.match(r"(chained_\d\.)?optimizer\.state\.\w+\.", key))}
         states = {}
-        for kind in {prefix.split(".")[-2] for prefix in prefixes}:
+        for kind in {prefix.split(".")[-2] for prefix in prefixes}.difference(unwanted):
 
             def fetch(cell: Cell, kind: str = kind) -> Tensor | None:
                 keys = [prefix + key for prefix in prefixes if prefix.endswith(f".{kind}.") for key in cell.keys]
@@ -85,7 +88,7 @@ def of_sharded(stored: Sharded, arch: Architecture, layout: Layout) -> tuple[Sta
     placement, local = Placement(arch, layout, stored.vocab_rows), defaultdict[str, Any](dict)
     keys: dict[tuple[int, int], dict[str, dict[int, dict[int, str]]]] = defaultdict(dict)
     for key in index.shapes:
-        if found := BUCKET_KEY.fullmatch(key):
+        if (found := BUCKET_KEY.fullmatch(key)) and found[5] not in unwanted:
             number, group, buffer, bucket = (int(value or 0) for value in found.groups()[:4])
             keys[number, group].setdefault(found[5], {}).setdefault(buffer, {})[bucket] = key
     for rank, parameters in _parameters(placement).items():

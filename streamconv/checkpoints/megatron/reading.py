@@ -36,6 +36,8 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     arch, args, config = description.architecture(args, stored.vocab_rows, checkpoint, job, ledger)
     arch, layout, tensors = stored.weights(arch, args) if isinstance(stored, Sharded) else stored.weights(arch)
     ledger.close_stock("the model in the args")
+    if isinstance(stored, Sharded) and not ledger.problems:
+        training.require_one_save(stored, arch, layout, tensors, ledger)
     knows_vocab = bool(args.get("vocab_size") or (config or {}).get("vocab_size"))
     if job.extra_vocab and not knows_vocab:
         ledger.refuse(

@@ -68,7 +68,8 @@ class Sharded:
         if any(key.endswith(".linear_fc1.weight_w") for key in self.index.shapes):
             raise RefusedError(f"{checkpoint.url} was saved with singleton_local_shards. Save it again without.")
         self.names = self.index.shapes.keys()
-        self.has_optimizer = any(key.startswith(NOT_WEIGHTS[:2]) for key in self.index.shapes)
+        state = [key for key in self.index.shapes if key.startswith(NOT_WEIGHTS[:2])]
+        self.has_optimizer = bool(state) and not ledger.drops_all(state)
         self.has_rng = any(key.startswith("rng_state") for key in self.index.objects)
         shape, _ = self.index.shapes.get("embedding.word_embeddings.weight", ((), None))
         self.vocab_rows = shape[0] if shape else 0

@@ -1,11 +1,13 @@
 """What becomes of a run's training state: carried to torch_dist, proved on the way, or left behind in so many words."""
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
+from streamconv.checkpoints import save_times
 from streamconv.checkpoints.locating import Checkpoint
-from streamconv.checkpoints.megatron import optimizer
+from streamconv.checkpoints.megatron import master_samples, optimizer
 from streamconv.checkpoints.megatron.description import is_plain
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
@@ -25,6 +27,7 @@ TRAIN_STATE = "train_state.pt"
 COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 BESIDE_OPTIMIZER = ("opt_param_scheduler", "num_floating_point_operations_so_far")
 RESHARDABLE = "fully_reshardable"
+UNFIT = (ValueError, LookupError, TypeError, AttributeError)  # from state that is not laid out as expected
 LEAVE_IT = "Give --weights-only to leave the training state behind."
 
 
@@ -76,7 +79,7 @@ def read(
                     state and (state.dtype, state.shape) == (DType.F32, weight.shape)
                 ):
                     raise ValueError(f"it has no {kind} in fp32 for {role}")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except UNFIT as error:
         cause = error if type(error) is ValueError else "it is not laid out as any known form"
         raise RefusedError(
             f"The optimizer state in {stored.checkpoint.url} does not fit the model: {cause}. {LEAVE_IT}"
@@ -91,6 +94,21 @@ def read(
         "so dropout will not repeat."
     )
     return dict(sorted(states.items())), progress
+
+
+def require_one_save(
+    stored: Sharded, arch: Architecture, layout: Layout, weights: dict[Role, Tensor], ledger: Ledger
+) -> None:
+    """A file of torch_dist does not say which iteration it is from. Masters and times may."""
+    finding = None
+    if stored.has_optimizer:
+        with suppress(*UNFIT, RefusedError):  # such state is refused only where it is wanted
+            states, _ = optimizer.of_sharded(stored, arch, layout, only_masters=True)
+            finding = master_samples.compare(weights, states.get(MASTER) or states.get(PLAIN_MASTER) or {})
+    if finding and finding.problems:
+        ledger.problems += finding.problems
+    else:
+        save_times.check(stored.index, ledger, finding.agreeing if finding else ())
 
 
 def counters(checkpoint: Checkpoint) -> Args:

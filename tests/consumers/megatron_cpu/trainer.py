@@ -92,7 +92,7 @@ def train(checkpoint, world, steps, more="", save=None, save_after=None, observe
         for step in range(1, steps + 1):
             numbers = _step(chunks, optimizer, scheduler)
             snapshots.append(snapshot(chunks, optimizer, scheduler, numbers))
-            if step == save_after:
+            if save_after in (step, "each"):
                 checkpointing.save_checkpoint(global_vars.get_train_state().iteration, chunks, optimizer, scheduler, 0)
         return snapshots
 

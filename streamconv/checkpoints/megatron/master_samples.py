@@ -1,0 +1,101 @@
+"""Telling by Adam's masters that a file of a torch_dist checkpoint is from another save.
+
+Each master, rounded, is its weight. Where the two lie in different files, a sample shows whether those are of one save.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from streamconv.errors import some
+from streamconv.model.architecture import Role
+from streamconv.plans import flat_range
+from streamconv.storage import File, read_many
+from streamconv.tensors import DType, Tensor, View, arithmetic
+from streamconv.tensors.arrays import Arrays
+
+MATRICES_OF_A_FILE, SAMPLES_OF_A_FILE = 12, 6
+LONGEST, SHORTEST = 2048, 8  # elements in a sample
+GOLDEN = 0.6180339887  # steps of this share of a range spread evenly over it, however many there are
+
+
+class Sample(NamedTuple):
+    weight: View
+    master: View
+
+    @property
+    def files(self) -> set[File]:
+        return {view.file for view in self if view.file}
+
+
+class Finding(NamedTuple):
+    """`agreeing` are the files that other files vouch for."""
+
+    agreeing: set[File]
+    problems: list[str]
+
+
+def compare(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> Finding | None:
+    """None if these masters prove nothing: they differ from weights of their own file, or from all."""
+    samples = _chosen(weights, masters)
+    data = read_many([(view.file, view.offset, view.end) for sample in samples for view in sample if view.file])
+    arrays, agree, differ = Arrays(), Counter[File](), Counter[File]()
+    any_agrees = False
+    for sample, weight, master in zip(samples, data[::2], data[1::2], strict=True):
+        dtype = sample.weight.dtype
+        bits = np.frombuffer(master, np.int32), np.frombuffer(weight, arrays.bits[dtype.size])
+        is_equal = arithmetic.rounds_to(arrays, bits[0], DType.F32, bits[1], dtype)
+        any_agrees |= is_equal
+        if len(sample.files) > 1:
+            (agree if is_equal else differ).update(sample.files)
+        elif not is_equal:
+            return None
+    if not any_agrees:
+        return None
+    suspects = [file.url for file, count in differ.most_common() if count >= agree[file]]
+    problem = (
+        f"Weights in {some(suspects)} do not match their fp32 masters in other files, so they are not of one save: a "
+        "file is from another iteration. Copy them again. "
+        "To convert the weights as they are, give --drop '*optimizer.*'."
+    )
+    return Finding(agree.keys() - differ.keys(), [problem] if suspects else [])
+
+
+def _chosen(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> list[Sample]:
+    """A few for each file, from different matrices. Those within one file only show that the mapping is right."""
+    roles_of: dict[File | None, dict[Role, None]] = defaultdict(dict)
+    for role, weight in weights.items():
+        master = masters.get(role)
+        if master and master.dtype is DType.F32 and master.shape == weight.shape and weight.shape[1:]:
+            for view in (*weight.views(), *master.views()) if weight.dtype.is_float else ():
+                roles_of[view.file][role] = None
+    roles: dict[Role, None] = {}
+    for held in map(list, roles_of.values()):
+        roles |= dict.fromkeys(held[int(n * GOLDEN % 1 * len(held))] for n in range(MATRICES_OF_A_FILE))
+    samples, counts = [], Counter[tuple[File, bool]]()
+    for role in roles:
+        by_files = {frozenset(sample.files): sample for sample in _spread(weights[role], masters[role])}
+        for files, sample in by_files.items():
+            kinds = [(file, len(files) > 1) for file in files]
+            if any(counts[kind] < SAMPLES_OF_A_FILE for kind in kinds):
+                samples.append(sample)
+                counts.update(kinds)
+    return samples
+
+
+def _spread(weight: Tensor, master: Tensor) -> Iterator[Sample]:
+    """About two for each stored chunk, over the rows and the columns."""
+    count = min(2 * max(len(list(side.views())) for side in (weight, master)), 128)
+    rows, width = weight.shape[0], weight.numel // weight.shape[0]
+    for n in range(count):
+        start, length = n * rows // count * width + int(n * GOLDEN % 1 * width), LONGEST
+        while length >= SHORTEST:
+            parts = [
+                list(flat_range(side, start, min(start + length, side.numel)).views()) for side in (weight, master)
+            ]
+            if all(len(views) == 1 and views[0].is_contiguous and views[0].file for views in parts):
+                yield Sample(parts[0][0], parts[1][0])
+                break
+            length //= 4

@@ -1,0 +1,108 @@
+"""Telling by its time that a file of a distributed checkpoint is from another save. Its bytes never say so.
+
+A save writes its files of chunks together, and `.metadata` last. A copy that does not keep times has no such order, and
+then nothing is concluded.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from datetime import timedelta
+from shlex import quote
+from statistics import median
+
+from streamconv import manifest
+from streamconv.containers.dcp import METADATA, Index
+from streamconv.model.ledger import Ledger
+from streamconv.storage import File, local
+
+SECOND = 10**9
+# A gap that clocks which differ, or a rank that finishes early, could explain is only noted.
+WORTH_A_NOTE, WORTH_REFUSING = 5 * SECOND, 600 * SECOND
+SAMPLES, SAMPLE_SIZE = 64, 4096
+
+
+def check(index: Index, ledger: Ledger, vouched_for: Collection[File] = ()) -> None:
+    if "://" in index.metadata.url:  # an object has the time of its upload
+        return
+    files, saved = index.chunk_files, _time(index.metadata)
+    in_time = [file for file in files if _time(file) <= saved]
+    if not in_time or 2 * len(in_time) < len(files):
+        return
+    others = _other_saves(os.path.dirname(index.metadata.url))
+    previous = max((time for time in others.values() if time < saved), default=0)
+    early = [file for file in in_time if _time(file) <= previous]
+    out_of_turn = {*files} - {*in_time} | ({*early} if 2 * len(early) <= len(files) else set())
+    gaps = _gaps(files, saved)
+    suspects = [file for file in files if (file in out_of_turn or file in gaps) and file not in vouched_for]
+    if not suspects or _is_own_output(index.metadata):
+        return
+    for file in suspects:
+        gap = gaps.get(file, 0)
+        when = f"{file.url} was written {timedelta(seconds=abs(gap) // SECOND)} {'after' if gap > 0 else 'before'}"
+        if twin := next((folder for folder in others if _has_twin(file, folder)), None):
+            ledger.refuse(f"{file.url} is the file of {twin}, and not of this save. Copy the right one.")
+        elif abs(gap) > WORTH_REFUSING:
+            ledger.refuse(
+                f"{when} the rest of its save, so it may be from another iteration. Copy the right one with its time "
+                f"(`cp -p`). If it is the right one, say so: `touch -r {quote(index.metadata.url)} {quote(file.url)}`."
+            )
+        elif gap > 0:
+            ledger.notes.append(f"{when} the rest of its save. Is it from the same iteration?")
+
+
+def _time(file: File) -> int:
+    return int(file.version)
+
+
+def _gaps(files: list[File], saved: int) -> dict[File, int]:
+    """The few files that lie far outside the time which all others took together, and how far after it, or before."""
+    times = sorted(time for time in map(_time, files) if time <= saved)
+    first = 0  # of the usual times
+    for n in range(1, (len(times) + 1) // 2):
+        if times[n] - times[n - 1] > max(3 * (saved - times[n]), WORTH_A_NOTE):
+            first = n
+    far = max(3 * (saved - times[first]), WORTH_A_NOTE)
+    if 2 * len(times[first:]) <= len(files) or any(saved < _time(file) <= saved + far for file in files):
+        return {}
+    usual_size = median(file.size for file in files)  # a small file is soon written
+    before = [file for file in files if _time(file) < times[first] and 2 * file.size >= usual_size]
+    after = [file for file in files if _time(file) > saved]
+    return {file: _time(file) - times[first] for file in before} | {file: _time(file) - saved for file in after}
+
+
+def _other_saves(folder: str) -> dict[str, int]:
+    """The folders beside it whose names differ from its own only in numbers, and when each was saved."""
+    parent, name = os.path.split(folder)
+    pattern = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", name))))
+    try:
+        folders = [f"{parent}/{other}" for other in os.listdir(parent) if other != name and pattern.fullmatch(other)]
+        paths = {other: f"{other}/{METADATA}" for other in folders}
+        return {other: os.stat(path).st_mtime_ns for other, path in paths.items() if os.path.exists(path)}
+    except OSError:  # the trainer deletes old saves
+        return {}
+
+
+def _has_twin(file: File, folder: str) -> bool:
+    """Whether that save has this very file, and differs in another: weights that are frozen give equal files."""
+
+    def is_equal(name: str) -> bool:
+        ours, theirs = local.stat(f"{os.path.dirname(file.url)}/{name}"), local.stat(f"{folder}/{name}")
+        starts = range(0, ours.size, max(ours.size // SAMPLES, SAMPLE_SIZE))
+        return ours.size == theirs.size and all(
+            ours.read(start, start + SAMPLE_SIZE) == theirs.read(start, start + SAMPLE_SIZE) for start in starts
+        )
+
+    try:
+        names = [name for name in os.listdir(folder) if name.endswith(".distcp") and name != file.name]
+        return is_equal(file.name) and not any(map(is_equal, names))
+    except OSError:
+        return False
+
+
+def _is_own_output(metadata: File) -> bool:
+    """streamconv writes files in any order, and `verify` checks them by their CRCs."""
+    root, name = os.path.split(os.path.dirname(metadata.url))
+    if not os.path.isfile(path := f"{root}/{manifest.NAME}"):
+        return False
+    return any(file.path == f"{name}/{METADATA}" for file in manifest.decode(local.stat(path).read(), root).files)
