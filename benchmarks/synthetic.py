@@ -12,7 +12,7 @@ import numpy as np
 
 from streamconv.checkpoints.hf.writing import shard_files
 from streamconv.families import FAMILIES
-from streamconv.model.rules import bind
+from streamconv.model.rules import bind, in_stored_order
 from streamconv.tensors import DType, zeros
 
 OPT = {"model_type": "opt", "vocab_size": 50272}
@@ -66,15 +66,16 @@ def config_for(name, size, rng):
 def tensors_of(config):
     family = FAMILIES[config["model_type"]]
     dtype = DType.F16 if family.model_type == "opt" else DType.BF16
-    arch = family.dialect.read(family.settle(config, ()), "the config")
+    arch = family.dialect.read(family.complete_config(config, ()), "the config")
     tensors = {}
-    for slot in bind(family.forms(family.base)[0], arch.shapes(), "the family"):
-        name, shape = slot.name(), slot.shape
+    stored_tensors = bind(family.forms(family.base)[0], arch, "the family")
+    for stored, names, expert in in_stored_order((stored, stored.names()) for stored in stored_tensors):
+        name, shape = names[expert or 0], stored.shape
         if "quantization_config" in config and "_proj" in name:
             tensors[name] = zeros(shape, DType.F8_E4M3)
             tensors[f"{name}_scale_inv"] = zeros(tuple(-(-size // 128) for size in shape), DType.F32)
         else:
-            tensors[name] = zeros(shape, DType.F32 if slot.role.module == "router_bias" else dtype)
+            tensors[name] = zeros(shape, DType.F32 if arch.parameters[stored.role].precision == "kept" else dtype)
     return tensors
 
 

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from streamconv.checkpoints.catalogue import FORMATS, Format
-from streamconv.checkpoints.locating import locate
+from streamconv.checkpoints.catalogue import FORMATS, locate
+from streamconv.checkpoints.format import SHOWN, Format
 from streamconv.conversion import run_job
 from streamconv.errors import FailedError, RefusedError, system_errors
 from streamconv.execution.driver import Progress, differences
@@ -41,7 +41,7 @@ def inspect(source: Location, *, tensors: bool = False, **options: Any) -> Inspe
     job, ledger = Job.parse({"source": source, **options}), Ledger()
     with system_errors(RefusedError):
         checkpoint = locate(job)
-        model = planner.read(job, checkpoint, ledger)
+        model = planner.read(job, checkpoint, SHOWN, ledger)
     return Inspection.of(checkpoint, model, (*ledger.notes, *ledger.problems), tensors)
 
 

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
-from streamconv.checkpoints.locating import Checkpoint, locate
+from streamconv.checkpoints.catalogue import locate
+from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.errors import (
     RefusedError,
     SourceChangedError,

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, get_type_hints, runtime_checkable
 
 import msgspec
 from msgspec import Meta, Struct
@@ -28,6 +28,14 @@ class Help(NamedTuple):
     group: str
     value: str
     text: str
+
+
+@runtime_checkable
+class FamilyObject(Protocol):
+    """A Family, which Python callers may give in place of a file."""
+
+    @property
+    def model_type(self) -> str: ...
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -62,7 +70,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         Annotated[int, Meta(ge=0)] | None, Help(CONTENT, "N", "the iteration to read (default: the tracker's)")
     ] = None
     config_only: Annotated[bool, Help(CONTENT, "", "convert the config and no weights")] = False
-    family: Annotated[str | None, Help(CONTENT, "FILE", "a Python file that defines a family")] = None
+    family: Annotated[str | FamilyObject | None, Help(CONTENT, "FILE", "a Python file that defines a family")] = None
     hf_config: Annotated[str | None, Help(CONTENT, "DIR", "config and tokenizer for a source that has none")] = None
     source_config: Annotated[str | None, Help(CONTENT, "FILE", "the YAML of a Cerebras source")] = None
     hf_class: Annotated[str | None, Help(CONTENT, "NAME", "the transformers class to write")] = None
@@ -88,7 +96,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def content(self) -> dict[str, Any]:
         """The options that were given and that shape the output's bytes."""
-        given = msgspec.to_builtins(self)
+        named = f"<{self.family.model_type}>" if isinstance(self.family, FamilyObject) else self.family
+        given = msgspec.to_builtins(msgspec.structs.replace(self, family=named))
         return {name: value for name, value in given.items() if OPTIONS[name].group in (LAYOUT, CONTENT)}
 
     @staticmethod
@@ -99,6 +108,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         for name, value in options.items():
             if name not in OPTIONS:
                 problems.append(f"{name} is not an option. {suggestion(name, OPTIONS)}")
+            elif name == "family" and isinstance(value, FamilyObject):
+                values[name] = value
             elif value is not None:
                 try:
                     values[name] = msgspec.convert(_tidy(name, value), _TYPES[name], strict=False)
@@ -114,7 +125,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 _HINTS = get_type_hints(Job, include_extras=True)
-_TYPES = {name: hint.__origin__ for name, hint in _HINTS.items()}
+_TYPES = {name: hint.__origin__ for name, hint in _HINTS.items()} | {"family": str}
 OPTIONS: dict[str, Help] = {name: hint.__metadata__[-1] for name, hint in _HINTS.items()}
 
 

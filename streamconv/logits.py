@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from streamconv.checkpoints.locating import CONFIG
+from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.containers import safetensors
 from streamconv.errors import RefusedError, some
 from streamconv.sizes import format_size

@@ -44,10 +44,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
     def is_of_same_job(self, other: "Manifest") -> bool:
-        return self._identity() == other._identity()
+        return self.identity == other.identity
 
-    def _identity(self) -> bytes:
-        """The files fix the iteration, whether the job named it or the tracker did."""
+    @property
+    def identity(self) -> bytes:
+        """The job and its source. The files fix the iteration, whether the job named it or the tracker did."""
         options = {name: value for name, value in self.job.items() if name != "iteration"}
         return msgspec.json.encode((options, self.source, self.source_files))
 

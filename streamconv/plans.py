@@ -63,13 +63,13 @@ class Plan(Struct, frozen=True):
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def views(self) -> Iterator[View]:
+    def stored_views(self) -> Iterator[View]:
         for file in self.files:
             for extent in file.extents:
-                yield from extent.tensor.views()
+                yield from extent.tensor.stored_views()
         for check in self.checks:
-            yield from check.left.views()
-            yield from check.right.views()
+            yield from check.left.stored_views()
+            yield from check.right.stored_views()
 
 
 class Window(Struct, frozen=True):
@@ -91,7 +91,7 @@ class Window(Struct, frozen=True):
     @property
     def first_summed(self) -> int:
         """Where the earliest extent begins whose checksum it holds, if that is before its own start."""
-        return min([self.start, *(offset for extent in self.extents for _, offset in extent.seals)])
+        return min([self.start, *(offset for extent in self.extents for _, offset in extent.crc_patches)])
 
     @property
     def is_late(self) -> bool:
@@ -175,10 +175,10 @@ def _edges_at_cuts(file: OutputFile, step: int, grid: int) -> list[int]:
 
 def _even_edges(file: OutputFile, step: int, grid: int) -> list[int]:
     """A zip's directory lies in one window, which waits for all the others, and so should be short."""
-    sealed = next((extent.offset for extent in file.extents if extent.seals), None)
-    if sealed is None:
+    patched = next((extent.offset for extent in file.extents if extent.crc_patches), None)
+    if patched is None:
         return [0, *range(step, file.size, step)]
-    last = sealed - sealed % grid
+    last = patched - patched % grid
     return [0, *range(step, last, step), last] if last >= step else [0]
 
 

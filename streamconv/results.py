@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.execution.driver import source_files
 from streamconv.execution.engines import memory_needed
 from streamconv.job import Job
@@ -26,8 +26,7 @@ class TensorInfo(Struct, frozen=True):
 
     @staticmethod
     def of(name: str, tensor: Tensor) -> "TensorInfo":
-        sources = dict.fromkeys(view.origin for view in tensor.views() if view.origin)
-        return TensorInfo(name, str(tensor.dtype), tensor.shape, tuple(sources))
+        return TensorInfo(name, str(tensor.dtype), tensor.shape, tuple(tensor.origins()))
 
 
 class Inspection(Struct, frozen=True, kw_only=True):
@@ -45,7 +44,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def of(checkpoint: Checkpoint, model: Model, notes: tuple[str, ...] = (), tensors: bool = False) -> "Inspection":
-        counts = elements_by_dtype(model.tensors.values())
+        counts = elements_by_dtype(model.weights)
         model_type = (model.config or {}).get("model_type")
         return Inspection(
             source=checkpoint.url,
@@ -56,9 +55,9 @@ class Inspection(Struct, frozen=True, kw_only=True):
             iteration=checkpoint.iteration,
             parameters=counts.total(),
             bytes_by_dtype={str(dtype): count * dtype.size for dtype, count in counts.items()},
-            tensor_count=len(model.tensors),
+            tensor_count=model.tensor_count,
             notes=notes,
-            tensors=tuple(TensorInfo.of(str(role), tensor) for role, tensor in model.tensors.items() if tensors),
+            tensors=tuple(TensorInfo.of(*named) for named in model.named_tensors()) if tensors else (),
         )
 
 
@@ -90,7 +89,7 @@ class Summary(Struct, frozen=True, kw_only=True):
             named = [extent for extent in file.extents if extent.name]
             infos = tuple(TensorInfo.of(extent.name, extent.tensor) for extent in named if tensors)
             files.append(FileInfo(file.path, file.size, len(named), infos))
-        entries = len(planned.source.tensors) + sum(len(file.extents) for file in plan.files)
+        entries = planned.source.tensor_count + sum(len(file.extents) for file in plan.files)
         remote = source_files(plan) if checkpoint.url.startswith("hf://") else ()
         return Summary(
             source=Inspection.of(checkpoint, planned.source),

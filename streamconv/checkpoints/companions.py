@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from streamconv.checkpoints.locating import CONFIG, TOKENIZERS, Checkpoint, matches
+from streamconv.checkpoints.checkpoint import CONFIG, TOKENIZERS, Checkpoint, matches
 from streamconv.containers.documents import json_bytes, read_json
 from streamconv.model.model import Model
 from streamconv.plans import OutputFile

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from streamconv.checkpoints.catalogue import Format
+from streamconv.checkpoints.format import Format
 from streamconv.errors import some
 from streamconv.model.architecture import Architecture
 from streamconv.results import Diff, FileInfo, Inspection, Result, Summary, TensorInfo, Verification
@@ -84,7 +84,8 @@ def diff(result: Diff) -> Iterator[str]:
 
 def formats(known: tuple[Format, ...]) -> Iterator[str]:
     for format in known:
-        yield f"{format.name} ({'read and written' if format.writer else 'read'}): {format.description}"
+        ways = " and ".join(way for way, module in (("read", format.reader), ("written", format.writer)) if module)
+        yield f"{format.name} ({ways}): {format.description}"
         yield f"  families  {', '.join(format.families)}"
         yield f"  proof     {format.proof}"
     yield "Any format converts to any other that has the model's family."
@@ -102,10 +103,8 @@ def _source(found: Inspection) -> Iterator[str]:
 
 def _architecture(arch: Architecture) -> Iterator[str]:
     yield from (f"{arch.layers} layers", f"hidden {arch.hidden}", f"{arch.heads} heads")
-    yield "latent attention" if arch.kv_rank else f"{arch.kv_heads} KV groups" * (arch.kv_heads != arch.heads)
-    yield f"top {arch.top_k} of {arch.experts} experts" * bool(arch.expert_layers)
-    yield f"{arch.vocab:,} tokens"
-    yield "tied head" * arch.tied
+    blocks = sorted(arch.used, key=lambda block: block.POSITION)
+    yield from (block.summary(arch) for block in blocks)
 
 
 def _layout(layout: dict[str, Any]) -> str:

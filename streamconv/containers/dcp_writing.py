@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
+from math import prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from streamconv.containers.extents import ALIGNMENT, Extent, Extents
 from streamconv.containers.pickles import Global, Pairs, Record, Spelt
 from streamconv.containers.zips import DATA_ALIGNMENT
 from streamconv.errors import RefusedError
-from streamconv.tensors import DType, Shape, Tensor, interned, literal, zeros
+from streamconv.tensors import DType, Shape, Tensor, literal, zeros
 
 # A chunk's directory holds the CRC of its data, so a chunk lies within one task. Tasks meet between runs of chunks.
 LARGEST_CHUNK, SHORTEST_RUN = 32 << 20, 8 << 20
@@ -35,15 +36,12 @@ class Chunk(NamedTuple):
         return (1,) * (len(self.shape) - len(self.tensor.shape)) + self.tensor.shape
 
 
-def chunks_of(key: str, stack: Shape, index: Shape, tensor: Tensor) -> Iterator[Chunk]:
-    """`tensor` is at `index` along the leading axes `stack` of the tensor `key`."""
-    rows = tensor.shape[0]
-    count = -(-tensor.nbytes // LARGEST_CHUNK)
-    step = -(-rows // count)
+def cut_rows(tensor: Tensor, axis: int = 0) -> Iterator[tuple[int, Tensor]]:
+    """Parts along `axis` that are small enough for chunks, each after its first row. Earlier axes count chunks."""
+    rows, size = tensor.shape[axis], tensor.nbytes // prod(tensor.shape[:axis])
+    step = -(-rows // -(-size // LARGEST_CHUNK))
     for start in range(0, rows, step):
-        part = tensor.narrow(0, start, min(start + step, rows))
-        offsets = (*index, start) + (0,) * (len(tensor.shape) - 1)
-        yield Chunk(key, interned(stack + tensor.shape), offsets, part)
+        yield start, tensor.narrow(axis, start, min(start + step, rows))
 
 
 def lay_out(

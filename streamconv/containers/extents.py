@@ -13,14 +13,14 @@ ALIGNMENT = 64 << 10
 class Extent(Struct, frozen=True, gc=False):
     """`name` is empty for a container's own bytes.
 
-    A seal `(position, offset)` says that the four bytes at `position` in this extent are the CRC32 of the earlier
+    A CRC patch `(position, offset)` says that the four bytes at `position` in this extent are the CRC32 of the earlier
     extent at `offset` in the file.
     """
 
     offset: int
     tensor: Tensor
     name: str = ""
-    seals: tuple[tuple[int, int], ...] = ()
+    crc_patches: tuple[tuple[int, int], ...] = ()
 
     @property
     def end(self) -> int:
@@ -39,12 +39,12 @@ class Extents:
         self.size = 0
         self._done: list[Extent] = []
         self._bytes = bytearray()
-        self._seals: list[tuple[int, int]] = []
+        self._crc_patches: list[tuple[int, int]] = []
 
-    def write(self, data: bytes | bytearray, seals: Sequence[tuple[int, int]] = ()) -> None:
-        """A seal's position counts from the start of `data`."""
-        if seals:
-            self._seals += [(len(self._bytes) + position, offset) for position, offset in seals]
+    def write(self, data: bytes | bytearray, crc_patches: Sequence[tuple[int, int]] = ()) -> None:
+        """A patch's position counts from the start of `data`."""
+        if crc_patches:
+            self._crc_patches += [(len(self._bytes) + position, offset) for position, offset in crc_patches]
         self._bytes += data
         self.size += len(data)
 
@@ -62,14 +62,18 @@ class Extents:
         self.flush()
         base = self.size
         for extent in extents:
-            seals = extent.seals and tuple([(position, base + offset) for position, offset in extent.seals])
-            self._done.append(Extent(base + extent.offset, extent.tensor, extent.name, seals))
+            crc_patches = extent.crc_patches and tuple(
+                [(position, base + offset) for position, offset in extent.crc_patches]
+            )
+            self._done.append(Extent(base + extent.offset, extent.tensor, extent.name, crc_patches))
         self.size += extents[-1].end
 
     def flush(self) -> None:
         if self._bytes:
-            self._done.append(Extent(self.size - len(self._bytes), literal(bytes(self._bytes)), "", tuple(self._seals)))
-            self._bytes, self._seals = bytearray(), []
+            self._done.append(
+                Extent(self.size - len(self._bytes), literal(bytes(self._bytes)), "", tuple(self._crc_patches))
+            )
+            self._bytes, self._crc_patches = bytearray(), []
 
     def finish(self) -> tuple[Extent, ...]:
         self.flush()

@@ -46,27 +46,27 @@ def lay_out(contents: Sequence[tuple[str, bytes | Tensor, str]]) -> tuple[Extent
 
     No byte is written twice, so a tensor's CRC, which is known only afterwards, stands in the central directory alone.
     """
-    extents, entries, seals = Extents(), bytearray(), []
+    extents, entries, crc_patches = Extents(), bytearray(), []
     for member, data, name in contents:
         path, head = member.encode(), extents.size
         known = isinstance(data, bytes)
         size, crc = (len(data), crc32(data)) if isinstance(data, bytes) else (data.nbytes, 0)
-        flags = UTF8 if known else UTF8 | SIZES_FOLLOW
+        flags, stated_size = (UTF8, size) if known else (UTF8 | SIZES_FOLLOW, 0)
         padding = -(head + LOCAL_HEADER.size + len(path) + LOCAL_EXTRA.size) % DATA_ALIGNMENT
-        extra = LOCAL_EXTRA.pack(1, 16, size * known, size * known, b"FB", padding) + b"Z" * padding
+        extra = LOCAL_EXTRA.pack(1, 16, stated_size, stated_size, b"FB", padding) + b"Z" * padding
         shared = ZIP64, flags, 0, 0, FIRST_DAY, crc, IN_ZIP64_FIELD, IN_ZIP64_FIELD, len(path)
         extents.write(LOCAL_HEADER.pack(b"PK\x03\x04", *shared, len(extra)) + path + extra)
         if isinstance(data, bytes):
             extents.write(data)
         else:
             if size:
-                seals.append((len(entries) + CRC_IN_ENTRY, extents.size))
+                crc_patches.append((len(entries) + CRC_IN_ENTRY, extents.size))
             extents.place(data, name)
             extents.write(struct.pack("<4sIQQ", b"PK\x07\x08", 0, size, size))
         entries += ENTRY.pack(b"PK\x01\x02", ZIP64, *shared, ENTRY_EXTRA.size, 0, 0, 0, 0, IN_ZIP64_FIELD)
         entries += path + ENTRY_EXTRA.pack(1, 24, size, size, head)
     start = extents.size
-    extents.write(entries, seals)
+    extents.write(entries, crc_patches)
     end, count = extents.size, len(contents)
     extents.write(struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, ZIP64, ZIP64, 0, 0, count, count, end - start, start))
     extents.write(struct.pack("<4sIQI", b"PK\x06\x07", 0, end, 1))

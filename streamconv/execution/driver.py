@@ -18,7 +18,7 @@ Sums = dict[str, dict[int, int]]
 
 
 def source_files(plan: Plan) -> list[File]:
-    return list(filter(None, dict.fromkeys(view.file for view in plan.views())))
+    return list(filter(None, dict.fromkeys(view.file for view in plan.stored_views())))
 
 
 def drive(

@@ -8,6 +8,7 @@ from streamconv.model.settings import Derived, Key
 DEEPSEEK_V3 = LLAMA.variant(
     model_type="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
+    since=(0, 1),
     settings={
         "layers": Key("num_hidden_layers", 61),
         "hidden": Key("hidden_size", 7168),
@@ -44,7 +45,11 @@ DEEPSEEK_V3 = LLAMA.variant(
         "router_groups": Key("n_group", 8),
         "router_top_groups": Key("topk_group", 4),
         "router_group_best": 2,
-        "prediction_layers": Key("num_nextn_predict_layers", 0),
+        "prediction_layers": Derived(
+            "num_nextn_predict_layers",
+            lambda config, fields: config.get("num_nextn_predict_layers", 1) or 0,
+            lambda count, arch: {"num_nextn_predict_layers": count},
+        ),
     },
     only={
         "attention_bias": False,
@@ -74,4 +79,4 @@ DEEPSEEK_V3 = LLAMA.variant(
     copies={"embedding": "embed_tokens", "head": "shared_head.head"},
 )
 
-KIMI_K2 = DEEPSEEK_V3.variant(model_type="kimi_k2")
+KIMI_K2 = DEEPSEEK_V3.variant(model_type="kimi_k2", since=(0, 1))

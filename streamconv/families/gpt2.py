@@ -1,7 +1,7 @@
 """GPT-2: layer norms, biases, learned positions, and linears that are stored as (inputs, outputs)."""
 
+from streamconv.blocks.attention import QKV
 from streamconv.families.spellings import ACTIVATIONS, head_count, width_per_head
-from streamconv.model.architecture import ATTENTION
 from streamconv.model.family import Family
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Derived, Key, also_read_as
@@ -9,6 +9,8 @@ from streamconv.model.settings import Derived, Key, also_read_as
 GPT2 = Family(
     model_type="gpt2",
     architecture="GPT2LMHeadModel",
+    since=(0, 1),
+    formats=("megatron", "megatron-dist", "megatron-legacy", "flash-attn"),
     settings={
         "layers": also_read_as("num_hidden_layers", Key("n_layer", 12)),
         "hidden": also_read_as("hidden_size", Key("n_embd", 768)),
@@ -35,7 +37,7 @@ GPT2 = Family(
     layers="h",
     layer={
         "attention_norm": "ln_1",
-        ATTENTION: Rule("attn.c_attn", transposed=True),
+        QKV: Rule("attn.c_attn", transposed=True),
         "attention.out": Rule("attn.c_proj", transposed=True),
         "mlp_norm": "ln_2",
         "mlp.up": Rule("mlp.c_fc", transposed=True),

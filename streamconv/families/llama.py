@@ -7,6 +7,7 @@ from streamconv.model.settings import Key
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
+    since=(0, 1),
     settings={
         "layers": Key("num_hidden_layers", 32),
         "hidden": Key("hidden_size", 4096),

@@ -7,6 +7,7 @@ from streamconv.model.settings import Key
 MISTRAL = LLAMA.variant(
     model_type="mistral",
     architecture="MistralForCausalLM",
+    since=(0, 1),
     settings={
         "kv_heads": kv_heads(8),
         "ffn": Key("intermediate_size", 14336),

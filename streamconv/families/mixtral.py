@@ -7,6 +7,7 @@ from streamconv.model.settings import Derived, Key
 MIXTRAL = MISTRAL.variant(
     model_type="mixtral",
     architecture="MixtralForCausalLM",
+    since=(0, 1),
     settings={
         "norm_eps": Key("rms_norm_eps", 1e-5),
         "rope": rope(1_000_000),

@@ -3,24 +3,26 @@
 from collections.abc import Collection
 from typing import Any
 
+from streamconv.blocks.attention import QKV
+from streamconv.blocks.mlp import Mlp
 from streamconv.families.spellings import width_per_head
-from streamconv.model.architecture import ATTENTION, Architecture
+from streamconv.model.architecture import Architecture
 from streamconv.model.family import Family
-from streamconv.model.settings import Config, Derived, Key, also_read_as, unless_usual
+from streamconv.model.settings import Config, Derived, Fields, Key, also_read_as, unless_usual
 
 BIASED = Key("no_bias", False, choices={False: True, True: False})
 PLAIN = {"qk_ln": False, "clip_qkv": None, "prefix_lm": False, "attn_uses_sequence_id": False, "alibi_bias_max": 8}
 
 
-def _settle(config: Config, names: Collection[str]) -> Config:
-    """llm-foundry and transformers have opposite defaults for these two, so the tensors decide."""
+def _complete_config(config: Config, names: Collection[str]) -> Config:
+    """Fills in no_bias and alibi from the tensors: llm-foundry and transformers have opposite defaults for them."""
     if not names or not isinstance(attention := config.get("attn_config") or {}, dict):
         return config
     found = {"no_bias": not any(name.endswith(".bias") for name in names)}
     return {**found, **config, "attn_config": {"alibi": not any("wpe." in name for name in names)} | attention}
 
 
-def _read_kv_heads(config: Config, fields: Any) -> Any:
+def _read_kv_heads(config: Config, fields: Fields) -> Any:
     counts = {"multihead": fields.heads, "multiquery": 1, "grouped_query": config.get("attn_config.kv_n_heads")}
     return counts[config.get("attn_config.attn_type", "multihead").removesuffix("_attention")]
 
@@ -32,19 +34,19 @@ def _write_kv_heads(count: int, arch: Architecture) -> dict[str, Any]:
     return {f"attn_config.{key}": value for key, value in attention.items()}
 
 
-def _read_positions(config: Config, fields: Any) -> str:
+def _read_positions(config: Config, fields: Fields) -> str:
     if not (config.get("attn_config.alibi") or config.get("learned_pos_emb", True)):
         raise ValueError("learned_pos_emb and alibi are both off, which streamconv cannot carry")
     return "alibi" if config.get("attn_config.alibi") else "learned"
 
 
-def _read_norm(config: Config, fields: Any) -> str:
+def _read_norm(config: Config, fields: Fields) -> str:
     kinds = {"layernorm": "layer" if fields.mlp_bias else "layer_without_bias", "rmsnorm": "rms"}
     return kinds[config.get("norm_type", "layernorm").removeprefix("low_precision_")]
 
 
 def _caveat(arch: Architecture) -> str:
-    fits = arch.positions, arch.norm, arch.kv_heads, arch.ffn
+    fits = arch.positions, arch.norm, arch.kv_heads, arch.block(Mlp).ffn
     if fits == ("alibi", "layer_without_bias", arch.heads, 4 * arch.hidden):
         return ""
     return "Load it with llm-foundry. transformers' MPT always has ALiBi, no biases, equal heads and a 4x MLP."
@@ -53,6 +55,8 @@ def _caveat(arch: Architecture) -> str:
 MPT = Family(
     model_type="mpt",
     architecture="MptForCausalLM",
+    since=(0, 1),
+    formats=("cerebras-2.0", "cerebras-2.1", "cerebras-2.2"),
     headless="MptModel",
     settings={
         "layers": Key("n_layers", 24),
@@ -102,12 +106,12 @@ MPT = Family(
     layers="blocks",
     layer={
         "attention_norm": "norm_1",
-        ATTENTION: "attn.Wqkv",
+        QKV: "attn.Wqkv",
         "attention.out": "attn.out_proj",
         "mlp_norm": "norm_2",
         "mlp.up": "ffn.up_proj",
         "mlp.down": "ffn.down_proj",
     },
-    settle=_settle,
+    complete_config=_complete_config,
     caveat=_caveat,
 )

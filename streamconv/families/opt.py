@@ -10,6 +10,8 @@ from streamconv.model.settings import Derived, Key
 OPT = Family(
     model_type="opt",
     architecture="OPTForCausalLM",
+    since=(0, 1),
+    formats=("megatron", "megatron-dist", "megatron-legacy", "flash-attn"),
     settings={
         "layers": Key("num_hidden_layers", 12),
         "hidden": Key("hidden_size", 768),

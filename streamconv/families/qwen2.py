@@ -7,6 +7,7 @@ from streamconv.model.settings import Key
 QWEN2 = LLAMA.variant(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
+    since=(0, 1),
     settings={
         "kv_heads": kv_heads(32),
         "ffn": Key("intermediate_size", 22016),

@@ -17,6 +17,7 @@ SPARSE_LAYERS = Derived(
 QWEN2_MOE = QWEN2.variant(
     model_type="qwen2_moe",
     architecture="Qwen2MoeForCausalLM",
+    since=(0, 1),
     settings={
         "layers": Key("num_hidden_layers", 24),
         "hidden": Key("hidden_size", 2048),

@@ -6,6 +6,7 @@ from streamconv.model.settings import Key
 QWEN3 = QWEN2.variant(
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
+    since=(0, 1),
     settings={
         "head_dim": Key("head_dim", 128),
         "qkv_bias": Key("attention_bias", False),

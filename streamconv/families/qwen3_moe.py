@@ -8,6 +8,7 @@ from streamconv.model.settings import Key
 QWEN3_MOE = QWEN3.variant(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
+    since=(0, 1),
     settings={
         "layers": Key("num_hidden_layers", 24),
         "hidden": Key("hidden_size", 2048),

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from streamconv.model import yarn
 from streamconv.model.architecture import Architecture, Rope
 from streamconv.model.family import Names
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Config, Derived, Key
+from streamconv.model.settings import Config, Derived, Fields, Key
+from streamconv.model.yarn import ORIGINAL_LENGTH
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "relu2": "squared_relu", "gelu": "gelu"}
 ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
-ORIGINAL_LENGTH = "original_max_position_embeddings"
-YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": 1, "mscale_all_dim": 0}
 
 # The other form that transformers saves experts in: all of them in one tensor, each one's gate before its up.
 FUSED_EXPERTS: Names = {
@@ -21,11 +21,11 @@ FUSED_EXPERTS: Names = {
 }
 
 
-def width_per_head(fields: Any) -> int:
+def width_per_head(fields: Fields) -> int:
     return int(fields.hidden // fields.heads)
 
 
-def head_count(fields: Any) -> int:
+def head_count(fields: Fields) -> int:
     return int(fields.heads)
 
 
@@ -33,14 +33,14 @@ def kv_heads(default: int) -> Key:
     return Key("num_key_value_heads", default, null=head_count)
 
 
-def swiglu(block: str, name: str) -> Names:
-    return {f"{block}.{part}": f"{name}.{part}_proj" for part in ("gate", "up", "down")}
+def swiglu(prefix: str, name: str) -> Names:
+    return {f"{prefix}.{part}": f"{name}.{part}_proj" for part in ("gate", "up", "down")}
 
 
 def rope(default_theta: float) -> Derived:
-    """transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters`, and reads the older form too."""
+    """The rope setting. transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters` too."""
 
-    def read(config: Config, fields: Any) -> Rope:
+    def read(config: Config, fields: Fields) -> Rope:
         given: dict[str, Any] = {}
         for part in config.get("rope_parameters"), config.get("rope_scaling"), {"rope_theta": config.get("rope_theta")}:
             for key, value in (part or {}).items():
@@ -59,7 +59,7 @@ def rope(default_theta: float) -> Derived:
                 given["mscale"] = 1
             elif not given.get("mscale"):
                 raise ValueError("mscale_all_dim has no mscale, which each library reads in another way")
-            given = YARN_DEFAULTS | {ORIGINAL_LENGTH: fields.max_positions} | given
+            given = yarn.DEFAULTS | {ORIGINAL_LENGTH: fields.max_positions} | given
         return Rope(theta, kind, {} if kind == "default" else given)
 
     def write(value: Rope, architecture: Architecture) -> dict[str, Any]:
@@ -70,14 +70,14 @@ def rope(default_theta: float) -> Derived:
 
 
 def windows(default: int | None, switch: str = "", slides: Callable[[Config, int], bool] | None = None) -> Derived:
-    """`switch` is a key that turns the window on. With `slides`, it or `layer_types` picks the layers."""
+    """The sliding windows. The key `switch` turns them on. With `slides`, it or `layer_types` picks the layers."""
 
-    def read(config: Config, fields: Any) -> tuple[int, ...]:
+    def read(config: Config, fields: Fields) -> tuple[int, ...]:
         size = (config.get("sliding_window", default) or 0) if not switch or config.get(switch) else 0
         layers = range(fields.layers)
         if slides and config.get("layer_types"):
-            return tuple(size * (config["layer_types"][layer] == "sliding_attention") for layer in layers)
-        return tuple(size * (not slides or slides(config, layer)) for layer in layers)
+            return tuple(size if config["layer_types"][layer] == "sliding_attention" else 0 for layer in layers)
+        return tuple(size if not slides or slides(config, layer) else 0 for layer in layers)
 
     def write(value: tuple[int, ...], architecture: Architecture) -> dict[str, Any]:
         config: dict[str, Any] = {"sliding_window": max(value, default=0) or None} | (

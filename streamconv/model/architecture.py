@@ -1,33 +1,20 @@
-"""What a model computes, in no format's words, and which tensors that takes."""
+"""What a model computes, in no format's words: the settings that all blocks share, and the blocks of each layer."""
 
+import functools
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
+import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from streamconv.tensors import Shape
+from streamconv.model.block import Block, Kinds, Position
+from streamconv.model.roles import Parameter, Role
 
 Size = Annotated[int, Meta(ge=1, le=1 << 30)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=1 << 30)]
 MOST_LAYERS, MOST_EXPERTS_IN_ALL = 4096, 500_000
-
-
-class Role(NamedTuple):
-    """What a tensor is for. A tensor of an opaque model has its stored name as `module`, and no `param`."""
-
-    module: str
-    param: str = "weight"
-    layer: int | None = None
-    expert: int | None = None
-
-    def __str__(self) -> str:
-        module = self.module if self.expert is None else self.module.replace(".", f".{self.expert}.", 1)
-        return ("" if self.layer is None else f"layers.{self.layer}.") + module + (self.param and f".{self.param}")
-
-
-EMBEDDING, HEAD, POSITION_PADDING = Role("embedding"), Role("head"), Role("position_padding")
-ATTENTION = Q, K, V = "attention.q", "attention.k", "attention.v"
+OUTSIDE_LAYERS = -1
+B = TypeVar("B", bound=Block)
 
 
 class Rope(Struct, frozen=True):
@@ -38,13 +25,15 @@ class Rope(Struct, frozen=True):
     scaling: dict[str, Any] = {}
 
 
-class Architecture(Struct, frozen=True, kw_only=True):
+class Architecture(Struct, frozen=True, kw_only=True, dict=True):
+    """An instance is of a class from `architecture_class`, and so has each block's settings as fields too."""
+
+    KINDS: ClassVar[Kinds] = ()
+
     layers: Annotated[int, Meta(ge=1, le=MOST_LAYERS)]
+    # Multi-token prediction: more layers like the last, numbered after it.
+    prediction_layers: Annotated[int, Meta(ge=0, le=64)] = 0
     hidden: Size
-    heads: Size
-    kv_heads: Size
-    head_dim: Size
-    ffn: Size
     vocab: Size
     max_positions: Size
     tied: bool = False
@@ -52,43 +41,19 @@ class Architecture(Struct, frozen=True, kw_only=True):
     norm: Literal["rms", "layer", "layer_without_bias", "layer_without_parameters"] = "rms"
     norm_eps: float = 1e-5
     norm_first: bool = True
-    final_norm: bool = True
-    qk_norm: bool = False
-    attention_scale: float = 0.0  # 0 for the usual, one over the root of the head size
-    activation: str = "silu"
-    gated: bool = True
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
 
+    heads: Size
+    kv_heads: Size
+    head_dim: Size
+    out_bias: bool = False
+    attention_scale: float = 0.0  # 0 for the usual, one over the root of the head size
     positions: Literal["rope", "learned", "alibi"] = "rope"
     rope: Rope = Rope()
-    position_padding: SizeOrZero = 0  # rows before the first position, which only padding tokens look up
-    embedding_dim: SizeOrZero = 0  # if not 0, the embedding has this width and is projected to `hidden` and back
     windows: tuple[SizeOrZero, ...] = ()  # for each layer, how many tokens it attends to; 0 for all
 
-    # Latent attention, if `kv_rank` is not 0. `head_dim` is then the part of a query or key that is not rotated.
-    kv_rank: SizeOrZero = 0
-    q_rank: SizeOrZero = 0
-    rope_dim: SizeOrZero = 0
-    value_dim: SizeOrZero = 0
-
-    experts: SizeOrZero = 0
-    expert_layers: tuple[int, ...] = ()
-    expert_ffn: SizeOrZero = 0
-    top_k: SizeOrZero = 0
-    normalise_top_k: bool = True
-    router_score: str = "softmax"
-    router_bias: bool = False
-    router_scale: float = 1.0
-    router_groups: SizeOrZero = 1
-    router_top_groups: SizeOrZero = 1
-    router_group_best: SizeOrZero = 0  # a group scores the sum of so many of its best experts
-    shared_ffn: SizeOrZero = 0
-    shared_gate: bool = False
-
-    # Multi-token prediction: more layers like the last, numbered after it, each with a few modules of its own.
-    prediction_layers: Annotated[int, Meta(ge=0, le=64)] = 0
+    activation: str = "silu"
+    gated: bool = True
+    mlp_bias: bool = False
 
     # Settings that change the arithmetic and that only the source's format has words for.
     extras: dict[str, Any] = {}
@@ -96,118 +61,110 @@ class Architecture(Struct, frozen=True, kw_only=True):
     # These matter to training alone. They are carried where the target has a place for them.
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
-    embedding_dropout: float = 0.0
-    balance_loss: float = 0.0
 
-    def canonical(self) -> "Architecture":
-        """Without what has no bearing on the logits."""
-        idle: list[str] = [
-            "position_padding",
-            "attention_dropout",
-            "hidden_dropout",
-            "embedding_dropout",
-            "balance_loss",
-        ]
-        if self.positions != "rope":
-            idle.append("rope")
-        if not self.kv_rank:
-            idle += "q_rank", "rope_dim", "value_dim"
-        if not (self.experts and self.expert_layers):
-            idle += "experts", "expert_layers", "expert_ffn", "top_k", "normalise_top_k", "router_score", "router_bias"
-            idle += "router_scale", "shared_ffn", "shared_gate"
-        if not self.experts or self.router_top_groups >= self.router_groups:
-            idle += "router_groups", "router_top_groups", "router_group_best"
-        return replace(
-            self,
-            ffn=1 if self.experts and len(self.expert_layers) == self.layers else self.ffn,
-            max_positions=self.max_positions if self.positions == "learned" else 1,
-            windows=self.windows if any(self.windows) else (),
-            **{field: getattr(_PLAIN, field) for field in idle},
-        )
+    def block(self, kind: type[B]) -> B:
+        """The settings of that kind, whether or not a layer has it."""
+        return kind(**{field: getattr(self, field) for field in kind.__struct_fields__})
+
+    def having(self, **settings: object) -> "Architecture":
+        """A copy with these settings, which may be those of any block."""
+        return msgspec.structs.replace(self, **settings)
+
+    @functools.cached_property
+    def blocks(self) -> list[tuple[int | None, Block]]:
+        """In the order that they run, each with its layer."""
+        known = [self.block(kind) for kind in self.KINDS]
+
+        def at(position: Position, layer: int) -> list[Block]:
+            if position in (Position.ATTENTION, Position.FEED_FORWARD):
+                like = min(layer, self.layers - 1)
+                return [block for block in known if position == block.POSITION and block.is_in(self, like)][-1:]
+            return [block for block in known if position == block.POSITION and block.is_in(self, layer)]
+
+        before, *within, after = Position
+        found: list[tuple[int | None, Block]] = [(None, block) for block in at(before, OUTSIDE_LAYERS)]
+        for layer in range(self.layers + self.prediction_layers):
+            found += [(layer, block) for position in within for block in at(position, layer)]
+        return found + [(None, block) for block in at(after, OUTSIDE_LAYERS)]
+
+    @functools.cached_property
+    def used(self) -> list[Block]:
+        """One of each kind that the model has, in the order of KINDS."""
+        by_kind = {type(block): block for _, block in self.blocks}
+        return [by_kind[kind] for kind in self.KINDS if kind in by_kind]
+
+    @functools.cached_property
+    def parameters(self) -> dict[Role, Parameter]:
+        """Every tensor, in the order of use."""
+        of_kind = {type(block): list(block.parameters(self)) for block in self.used}
+        return {Role(p.module, p.param, layer): p for layer, block in self.blocks for p in of_kind[type(block)]}
+
+    @property
+    def has_experts(self) -> bool:
+        return any(parameter.experts for block in self.used for parameter in block.parameters(self))
+
+    def norm_parameters(self, module: str, width: int) -> Iterator[Parameter]:
+        for param in {"layer": ("weight", "bias"), "layer_without_parameters": ()}.get(self.norm, ("weight",)):
+            yield Parameter(module, (width,), param)
 
     def differences(self, other: "Architecture") -> list[str]:
-        a, b = self.canonical(), other.canonical()
-        return [field for field in self.__struct_fields__ if getattr(a, field) != getattr(b, field)]
+        """The settings by which the two would give other logits."""
+        ours, theirs = self._telling(), other._telling()
+        return [field for field in ours | theirs if ours.get(field) != theirs.get(field)]
 
-    def has_experts(self, layer: int) -> bool:
-        return bool(self.experts) and min(layer, self.layers - 1) in self.expert_layers
-
-    def shapes(self, vocab_rows: int | None = None) -> dict[Role, Shape]:
-        """Every tensor, unfused, unsharded and in the order of use. A linear's weight is (outputs, inputs)."""
-        return dict(self._shapes(vocab_rows or self.vocab))
-
-    def _shapes(self, rows: int) -> Iterator[tuple[Role, Shape]]:
-        width = self.embedding_dim or self.hidden
-        yield EMBEDDING, (rows, width)
-        if self.positions == "learned":
-            if self.position_padding:
-                yield POSITION_PADDING, (self.position_padding, self.hidden)
-            yield Role("positions"), (self.max_positions, self.hidden)
-        if self.embedding_dim:
-            yield Role("project_in"), (self.hidden, width)
-            yield Role("project_out"), (width, self.hidden)
-        for layer in range(self.layers + self.prediction_layers):
-            if layer >= self.layers:
-                for module in "embedding_norm", "hidden_norm", "final_norm":
-                    yield from self._norm(f"prediction.{module}", self.hidden, layer)
-                yield from _linear("prediction.join", self.hidden, 2 * self.hidden, False, layer)
-            yield from self._norm("attention_norm", self.hidden, layer)
-            yield from self._latent_attention(layer) if self.kv_rank else self._attention(layer)
-            yield from self._norm("moe_norm" if self.has_experts(layer) else "mlp_norm", self.hidden, layer)
-            yield from self._moe(layer) if self.has_experts(layer) else self._mlp("mlp", self.ffn, layer)
-        if self.final_norm:
-            yield from self._norm("final_norm", self.hidden)
-        if not self.tied:
-            yield HEAD, (rows, width)
-
-    def _norm(self, module: str, width: int, layer: int | None = None) -> Iterator[tuple[Role, Shape]]:
-        for param in {"layer": ("weight", "bias"), "layer_without_parameters": ()}.get(self.norm, ("weight",)):
-            yield Role(module, param, layer), (width,)
-
-    def _attention(self, layer: int) -> Iterator[tuple[Role, Shape]]:
-        for module, heads in (Q, self.heads), (K, self.kv_heads), (V, self.kv_heads):
-            yield from _linear(module, heads * self.head_dim, self.hidden, self.qkv_bias, layer)
-        if self.qk_norm:
-            yield from self._norm("attention.q_norm", self.head_dim, layer)
-            yield from self._norm("attention.k_norm", self.head_dim, layer)
-        yield from _linear("attention.out", self.hidden, self.heads * self.head_dim, self.out_bias, layer)
-
-    def _latent_attention(self, layer: int) -> Iterator[tuple[Role, Shape]]:
-        queries = self.heads * (self.head_dim + self.rope_dim)
-        if self.q_rank:
-            yield from _linear("latent.q_down", self.q_rank, self.hidden, False, layer)
-            yield from self._norm("latent.q_norm", self.q_rank, layer)
-            yield from _linear("latent.q_up", queries, self.q_rank, False, layer)
-        else:
-            yield from _linear("latent.q", queries, self.hidden, False, layer)
-        yield from _linear("latent.kv_down", self.kv_rank + self.rope_dim, self.hidden, False, layer)
-        yield from self._norm("latent.kv_norm", self.kv_rank, layer)
-        yield from _linear("latent.kv_up", self.heads * (self.head_dim + self.value_dim), self.kv_rank, False, layer)
-        yield from _linear("attention.out", self.hidden, self.heads * self.value_dim, self.out_bias, layer)
-
-    def _mlp(self, block: str, width: int, layer: int, expert: int | None = None) -> Iterator[tuple[Role, Shape]]:
-        for part in ("gate", "up") if self.gated else ("up",):
-            yield from _linear(f"{block}.{part}", width, self.hidden, self.mlp_bias, layer, expert)
-        yield from _linear(f"{block}.down", self.hidden, width, self.mlp_bias, layer, expert)
-
-    def _moe(self, layer: int) -> Iterator[tuple[Role, Shape]]:
-        yield from _linear("router", self.experts, self.hidden, self.mlp_bias, layer)
-        if self.router_bias:
-            yield Role("router_bias", "weight", layer), (self.experts,)
-        for expert in range(self.experts):
-            yield from self._mlp("experts", self.expert_ffn, layer, expert)
-        if self.shared_ffn:
-            yield from self._mlp("shared", self.shared_ffn, layer)
-            if self.shared_gate:
-                yield from _linear("shared_gate", 1, self.hidden, False, layer)
+    def _telling(self) -> dict[str, Any]:
+        """The settings that have a bearing on the logits, and are not at their defaults."""
+        idle = {"attention_dropout", "hidden_dropout"}
+        if self.positions != "rope":
+            idle.add("rope")
+        if self.positions != "learned":
+            idle.add("max_positions")
+        if not any(self.windows):
+            idle.add("windows")
+        fields = list(Architecture.__struct_fields__)
+        for block in self.used:
+            fields += block.__struct_fields__
+            idle.update(block.idle_settings(self))
+        usual = defaults(type(self))
+        values = {field: getattr(self, field) for field in fields if field not in idle}
+        return {field: value for field, value in values.items() if field not in usual or value != usual[field]}
 
 
-def _linear(
-    module: str, outputs: int, inputs: int, bias: bool, layer: int, expert: int | None = None
-) -> Iterator[tuple[Role, Shape]]:
-    yield Role(module, "weight", layer, expert), (outputs, inputs)
+def linear(module: str, outputs: int, inputs: int, bias: bool = False, experts: int = 0) -> Iterator[Parameter]:
+    yield Parameter(module, (outputs, inputs), "weight", experts)
     if bias:
-        yield Role(module, "bias", layer, expert), (outputs,)
+        yield Parameter(module, (outputs,), "bias", experts)
 
 
-_PLAIN = Architecture(layers=1, hidden=1, heads=1, kv_heads=1, head_dim=1, ffn=1, vocab=1, max_positions=1)
+@functools.lru_cache(64)
+def architecture_class(kinds: Kinds) -> type[Architecture]:
+    """Raises ValueError if two kinds have a setting of one name, unless one inherits it from the other."""
+    fields: dict[str, tuple[Any, ...]] = {}
+    owners: dict[str, type] = dict.fromkeys(dir(Architecture), Architecture)
+    for kind in kinds:
+        usual = defaults(kind)
+        for name in kind.__struct_fields__:
+            if not issubclass(kind, owner := owners.setdefault(name, kind)):
+                raise ValueError(f"{kind.__name__} has a setting {name}, and so has {owner.__name__}. Rename it")
+            fields.setdefault(
+                name, (name, kind.TYPES[name], usual[name]) if name in usual else (name, kind.TYPES[name])
+            )
+    made = msgspec.defstruct(
+        "Architecture",
+        fields.values(),
+        bases=(Architecture,),
+        namespace={"KINDS": kinds},
+        kw_only=True,
+        module=__name__,
+    )
+    return cast(type[Architecture], made)
+
+
+@functools.lru_cache(256)
+def defaults(struct: type[Struct]) -> dict[str, Any]:
+    """Of its fields that have one."""
+    found = {}
+    for name, value in zip(reversed(struct.__struct_fields__), reversed(struct.__struct_defaults__), strict=False):
+        if value is not msgspec.NODEFAULT:
+            found[name] = value.factory() if hasattr(value, "factory") else value  # as msgspec keeps an empty dict
+    return found

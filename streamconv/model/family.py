@@ -1,17 +1,45 @@
 """How one `model_type` of transformers spells the roles and the architecture."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.model.architecture import EMBEDDING, Architecture, Role
+from streamconv.model.architecture import Architecture
+from streamconv.model.block import Kinds
+from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Config, Dialect
+from streamconv.model.settings import Config, Dialect, Settings
 
 # A role's module, or several whose rows are stored together, and the name or the rule that they are stored under.
 Names = Mapping[str | tuple[str, ...], str | Rule]
+# From the config and the names of the stored tensors, the config with what only those names tell.
+Completion = Callable[[Config, Collection[str]], Config]
+
+
+class Changes(TypedDict, total=False):
+    """The fields of a Family."""
+
+    model_type: str
+    architecture: str
+    headless: str
+    since: tuple[int, int] | None
+    formats: tuple[str, ...]
+    blocks: Kinds
+    settings: Settings
+    only: Mapping[str, object]
+    base: str
+    modules: Names
+    layers: str
+    layer: Names
+    head: str
+    other_modules: tuple[Names, ...]
+    other_layer: tuple[Names, ...]
+    copies: Mapping[str, str]
+    stale: tuple[str, ...]
+    complete_config: Completion
+    caveat: Callable[[Any], str]
 
 
 class Family(Struct, frozen=True, kw_only=True):
@@ -20,8 +48,11 @@ class Family(Struct, frozen=True, kw_only=True):
     model_type: str
     architecture: str
     headless: str = ""  # the class without the head, where --hf-class may choose it
-    settings: Mapping[str, Any]
-    only: Mapping[str, Any] = {}
+    since: tuple[int, int] | None = None  # the release that first shipped it
+    formats: tuple[str, ...] = ("megatron", "megatron-dist")  # those that it is proved in, besides Hugging Face's
+    blocks: Kinds = ()  # its own kinds, besides those that ship. Its settings say which blocks each layer has
+    settings: Settings
+    only: Mapping[str, object] = {}
     base: str
     modules: Names
     layers: str
@@ -31,21 +62,25 @@ class Family(Struct, frozen=True, kw_only=True):
     other_layer: tuple[Names, ...] = ()
     copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
     stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
-    settle: Callable[[Config, Collection[str]], Config] = lambda config, names: config  # what only tensors tell
-    caveat: Callable[[Architecture], str] = lambda arch: ""  # what its users must know of an output
+    complete_config: Completion = lambda config, names: config
+    caveat: Callable[[Any], str] = lambda arch: ""  # what its users must know of an output
     ancestors: tuple[str, ...] = ()
 
-    def variant(self, **changes: Any) -> "Family":
-        """Mappings are added to; everything else is replaced."""
-        merged = {k: {**getattr(self, k), **v} if isinstance(v, Mapping) else v for k, v in changes.items()}
+    def variant(self, **changes: Unpack[Changes]) -> "Family":
+        """Another family. Mappings and `blocks` are added to, `since` is not inherited, and the rest is replaced."""
+        merged: dict[str, Any] = {
+            name: {**getattr(self, name), **value} if isinstance(value, Mapping) else value
+            for name, value in changes.items()
+        }
+        merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.settings, {"is_causal": True, **self.only})
+        return Dialect(self.settings, {"is_causal": True, **self.only}, self.blocks)
 
     def class_named(self, name: object) -> str | None:
-        """Remote code and transformers differ in case: MPTModel and MptModel."""
+        """Its class of that name, in any case: remote code has MPTModel where transformers has MptModel."""
         return next(
             (own for own in (self.architecture, self.headless) if own and own.lower() == str(name).lower()), None
         )

@@ -1,114 +1,170 @@
-"""How a format stores roles. A rule states that once, for weight and bias, for every layer, and for both ways."""
+"""How a format stores roles. A rule states that once for weight and bias, every layer and expert, and both ways."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
 from streamconv.errors import RefusedError
-from streamconv.model.architecture import Role
-from streamconv.tensors import Shape, Tensor, concat
+from streamconv.model.roles import Parameter, Role
+from streamconv.model.steps import Fuse, Step, Transpose
+from streamconv.tensors import Shape, Tensor
+
+if TYPE_CHECKING:
+    from streamconv.model.architecture import Architecture
 
 ROWS, COLUMNS = 0, 1
+EXPERT = "{expert}"
+T = TypeVar("T")
 
 
 class Rule(Struct, frozen=True):
-    """One stored tensor holds the rows of `modules`: the first of `groups` parts of each, then the second, and so on.
+    """One stored tensor holds `modules`. It is made in these steps, each for one expert at a time:
 
-    `name` may have {layer}, {expert} and {param}; without {param} and unless `bare`, `.weight` or `.bias` follows.
-    If experts' modules are stored under a name without {expert}, the experts are stacked. `split` is the axis of the
-    weight that tensor parallelism cuts.
+    1. Their rows are joined: the first of `groups` parts of each, then the second, and so on. `groups` may name a
+       setting.
+    2. If `transposed`, a matrix becomes (inputs, outputs).
+    3. `stored_as` follows: a Step, or several.
+
+    `name` may have {layer}, {expert} and {param}. Without {param}, `.weight` or `.bias` follows; or if `bare`, nothing
+    or `_bias`. Under a name without {expert}, experts lie along a first axis. `split` is the axis of the weight, before
+    any transposing, that tensor parallelism cuts.
     """
 
     name: str
     modules: tuple[str, ...] = ()
-    groups: int = 1
+    groups: int | str = 1
     split: int | None = None
     transposed: bool = False
     bare: bool = False
+    stored_as: Step | tuple[Step, ...] = ()
 
 
-class Slot(Struct, frozen=True, gc=False):
-    """A rule applied to one parameter of one layer: a stored tensor, before any sharding."""
+class StoredTensor(Struct, frozen=True):
+    """A rule applied to the weights, or the biases, of one layer, before any sharding. `shapes` are one expert's."""
 
     rule: Rule
     roles: tuple[Role, ...]
     shapes: tuple[Shape, ...]
-    stacked: int = 0
+    groups: int = 1
+    experts: int = 0
 
     @property
     def role(self) -> Role:
         return self.roles[0]
 
     @property
-    def shape(self) -> Shape:
-        rows, rest = sum([shape[0] for shape in self.shapes]), self.shapes[0][1:]
-        shape = (self.stacked, rows // self.stacked, *rest) if self.stacked else (rows, *rest)
-        return shape[::-1] if self.rule.transposed else shape
+    def is_by_expert(self) -> bool:
+        """Whether each expert has a name, and so a tensor, of its own."""
+        return bool(self.experts) and EXPERT in self.rule.name
 
     @property
-    def axis(self) -> int | None:
-        """Where tensor parallelism cuts. The bias of a linear that is cut by columns is whole."""
-        return None if self.rule.split == COLUMNS and self.role.param == "bias" else self.rule.split
+    def shape(self) -> Shape:
+        """Of what one name holds."""
+        shape = Fuse(self.shapes, self.groups).shape
+        for step in self._steps:
+            shape = step.shape(shape)
+        return (self.experts, *shape) if self.experts and not self.is_by_expert else shape
 
-    def name(self, **local: Any) -> str:
-        """`local` overrides the layer's or the expert's number."""
-        rule, (_, param, layer, expert) = self.rule, self.role
-        template = rule.name if rule.bare or "{param}" in rule.name else rule.name + ".{param}"
-        return template.format_map({"param": param, "layer": layer, "expert": expert, **local})
+    @property
+    def split_axis(self) -> int | None:
+        """Of one expert's stored tensor. The bias of a linear that is cut by columns is whole."""
+        if self.rule.split is None or self.rule.split >= len(self.shapes[0]):
+            return None
+        return 1 - self.rule.split if self._is_transposed else self.rule.split
 
-    def resized(self, tensors: Mapping[Role, Tensor]) -> "Slot":
+    def name(self, **local: object) -> str:
+        """`local` gives the expert's number, or overrides the layer's or the param."""
+        rule, values = self.rule, {"param": self.role.param, "layer": self.role.layer, "expert": EXPERT, **local}
+        template = rule.name
+        if "{param}" not in template and not (rule.bare and values["param"] == "weight"):
+            template += "_{param}" if rule.bare else ".{param}"
+        return template.format_map(values)
+
+    def names(self) -> list[str]:
+        """One for each expert if it `is_by_expert`, and else just one."""
+        if not self.is_by_expert:
+            return [self.name()]
+        around = self.name().split(EXPERT)
+        return [str(expert).join(around) for expert in range(self.experts)]
+
+    def resized(self, tensors: Mapping[Role, Tensor]) -> "StoredTensor":
         """The same rule over one rank's shares of its roles."""
-        return Slot(self.rule, self.roles, tuple(tensors[role].shape for role in self.roles), self.stacked)
+        shapes = tuple(tensors[role].shape[bool(self.experts) :] for role in self.roles)
+        return StoredTensor(self.rule, self.roles, shapes, self.groups, self.experts)
 
     def pack(self, tensors: Mapping[Role, Tensor]) -> Tensor:
-        parts, groups = [tensors[role] for role in self.roles], self.rule.groups
-        if len(parts) == 1 and not (self.stacked or self.rule.transposed):
-            return parts[0].reshape(self.shapes[0])
+        """With the experts, if it has any, along the first axis."""
+        parts = [tensors[role] for role in self.roles]
         if any(part.dtype is not parts[0].dtype for part in parts):
             names = " and ".join(f"{role} ({tensors[role].dtype})" for role in self.roles[:3])
             raise RefusedError(f"{names} become one tensor, and their dtypes differ. Give --dtype.")
-        if groups > 1:
-            fused = concat([part.reshape((groups, part.shape[0] // groups, *part.shape[1:])) for part in parts], 1)
-        else:
-            fused = concat(parts)
-        return _flip(fused.reshape(self.shape[::-1])) if self.rule.transposed else fused.reshape(self.shape)
+        tensor = Fuse(self.shapes, self.groups).join(parts)
+        for step in self._steps:
+            tensor = step.pack(tensor)
+        return tensor
 
-    def unpack(self, stored: Tensor) -> dict[Role, Tensor]:
-        if self.rule.transposed:
-            stored = _flip(stored)
-        if len(self.roles) == 1:
-            return {self.role: stored.reshape(self.shapes[0])}
-        groups, rows = self.rule.groups, sum(shape[0] for shape in self.shapes)
-        axis = int(groups > 1)
-        grouped = stored.reshape((groups,) * axis + (rows // groups, *self.shapes[0][1:]))
-        parts, start = {}, 0
-        for role, shape in zip(self.roles, self.shapes, strict=True):
-            parts[role] = grouped.narrow(axis, start, start := start + shape[0] // groups).reshape(shape)
-        return parts
+    def unpack(self, tensor: Tensor) -> dict[Role, Tensor]:
+        for step in reversed(self._steps):
+            tensor = step.unpack(tensor)
+        return dict(zip(self.roles, Fuse(self.shapes, self.groups).cut(tensor), strict=True))
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.rule.transposed and len(self.shapes[0]) == 2
+
+    @property
+    def _steps(self) -> tuple[Step, ...]:
+        further = self.rule.stored_as if isinstance(self.rule.stored_as, tuple) else (self.rule.stored_as,)
+        return (Transpose(), *further) if self._is_transposed else further
 
 
-def bind(rules: Iterable[Rule], shapes: Mapping[Role, Shape], owner: str) -> list[Slot]:
-    """A slot for every role, in their order. Of two rules for one module, the later holds."""
+def bind(
+    rules: Iterable[Rule], arch: "Architecture", owner: str, parameters: Mapping[Role, Parameter] | None = None
+) -> list[StoredTensor]:
+    """What holds each of the architecture's parameters, or of those given, in their order.
+
+    Of two rules for one module, the later holds.
+    """
+    parameters = arch.parameters if parameters is None else parameters
     by_module = {module: rule for rule in rules for module in rule.modules}
-    if homeless := sorted({role.module for role in shapes} - by_module.keys()):
+    if homeless := sorted({role.module for role in parameters} - by_module.keys()):
         raise RefusedError(f"{owner} has no place for this model's {', '.join(homeless)}.")
     gathered = defaultdict(list)
-    for role in shapes:
-        module, param, layer, expert = role
-        name = by_module[module].name
-        gathered[name, param, layer, expert if "{expert}" in name else None].append(role)
-    slots = []
-    for (_, _, _, expert), roles in gathered.items():
-        rule = by_module[roles[0].module]
-        if len(roles) > 1:
-            roles.sort(key=lambda role: (role.expert, rule.modules.index(role.module)))
-        last = roles[-1].expert
-        stacked = last + 1 if last is not None and expert is None else 0
-        slots.append(Slot(rule, tuple(roles), tuple(map(shapes.__getitem__, roles)), stacked))
-    return slots
+    for role in parameters:
+        gathered[by_module[role.module].name, role.param, role.layer].append(role)
+    found = []
+    for roles in gathered.values():
+        rule, experts = by_module[roles[0].module], parameters[roles[0]].experts
+        if len({by_module[role.module].modules for role in roles}) > 1:
+            raise RefusedError(f"{owner} gives {roles[0]} and {roles[-1]} one name. List them in one rule, in order.")
+        roles.sort(key=lambda role: rule.modules.index(role.module))
+        shapes = tuple(parameters[role].shape for role in roles)
+        groups = getattr(arch, rule.groups, None) if isinstance(rule.groups, str) else rule.groups
+        if type(groups) is not int or groups < 1:
+            raise RefusedError(f"{owner} has groups={rule.groups!r} for {rule.name}, which is no setting with a count.")
+        if len(roles) > 1 and any(shape[0] % groups or shape[1:] != shapes[0][1:] for shape in shapes):
+            raise RefusedError(
+                f"{owner} joins the shapes {list(shapes)} in {groups} groups for {rule.name}: they do not fit."
+            )
+        found.append(StoredTensor(rule, tuple(roles), shapes, groups, experts))
+    return found
 
 
-def _flip(tensor: Tensor) -> Tensor:
-    return tensor.permute(tuple(reversed(range(len(tensor.shape)))))
+def in_stored_order(items: Iterable[tuple[StoredTensor, T]]) -> Iterator[tuple[StoredTensor, T, int | None]]:
+    """Each item, once for each expert that has a name of its own. A file keeps all of one expert together."""
+    for experts, neighbours in groupby(items, lambda item: item[0].experts if item[0].is_by_expert else 0):
+        run = list(neighbours)
+        for expert in range(experts) if experts else [None]:
+            for stored, item in run:
+                yield stored, item, expert
+
+
+def state_dict(stored_tensors: Iterable[StoredTensor], tensors: Mapping[Role, Tensor]) -> dict[str, Tensor]:
+    packed = ((stored, (stored.names(), stored.pack(tensors))) for stored in stored_tensors)
+    return {
+        names[expert or 0]: whole if expert is None else whole.select(expert)
+        for _, (names, whole), expert in in_stored_order(packed)
+    }

@@ -3,34 +3,49 @@
 Whether a config can express a model is not declared at all: the model is written, read back and compared.
 """
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, get_type_hints
+from enum import Enum
+from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from streamconv.errors import RefusedError
-from streamconv.model.architecture import MOST_EXPERTS_IN_ALL, Architecture
+from streamconv.model.architecture import MOST_EXPERTS_IN_ALL, Architecture, Rope, architecture_class, defaults
+from streamconv.model.block import Kinds, shipped_kinds
 
 Config = Mapping[str, Any]
-REQUIRED: Any = object()
-_TYPES = get_type_hints(Architecture, include_extras=True)
+Constant = bool | int | float | str | tuple[Any, ...] | Rope | Mapping[str, Any]
+
+
+class Required(Enum):
+    REQUIRED = "required"
+
+
+REQUIRED = Required.REQUIRED
 
 
 class Fields:
     """An Architecture while it is read: a setting may look at any other field."""
 
-    def __init__(self, settings: Mapping[str, Any], config: Config) -> None:
-        self._settings, self._config = settings, flattened(config)
+    def __init__(self, dialect: "Dialect", config: Config) -> None:
+        self._settings, self._class, self._config = dialect.settings, dialect.architecture_class, flattened(config)
 
     def __getattr__(self, field: str) -> Any:
+        if field not in self._settings:
+            return defaults(self._class)[field]
         setting = self._settings[field]
         value = setting.read(self._config, self) if isinstance(setting, Key | Derived) else setting
         try:
-            setattr(self, field, value := msgspec.convert(value, _TYPES[field]))
+            setattr(self, field, value := msgspec.convert(value, _types(self._class)[field]))
         except msgspec.ValidationError as error:
             raise ValueError(f"{_label(setting, field)} cannot be {value!r:.80} ({error})") from None
         return value
+
+
+Default = Constant | Callable[[Fields], Constant] | Required
 
 
 class Key(Struct, frozen=True):
@@ -41,8 +56,8 @@ class Key(Struct, frozen=True):
     """
 
     name: str
-    default: Any = REQUIRED
-    null: Any = REQUIRED
+    default: Default = REQUIRED
+    null: Default = REQUIRED
     aliases: tuple[str, ...] = ()
     choices: Mapping[Any, Any] | None = None
 
@@ -70,21 +85,34 @@ class Key(Struct, frozen=True):
 
 
 class Derived(Struct, frozen=True):
-    """A field that takes several keys, or none. `name` is the key that messages point to."""
+    """A field that takes several keys, or none. `name` is the key that messages point to.
+
+    `read(config, fields)` gives the value, or raises ValueError with the cause. `write(value, arch)` gives keys.
+    """
 
     name: str
-    read: Callable[[Config, Any], Any]
-    write: Callable[[Any, Architecture], dict[str, Any]] = lambda value, architecture: {}
+    read: Callable[[Config, Fields], object]
+    write: Callable[[Any, Any], dict[str, Any]] = lambda value, architecture: {}
+
+
+Setting = Key | Derived | Constant
+Settings = Mapping[str, Setting]
 
 
 class Dialect(Struct, frozen=True):
     """`settings` gives each field a Key, a Derived or a constant.
 
     `only` lists the keys that would change the arithmetic in ways that have no field, each with its harmless value.
+    `own_kinds` are blocks besides those that ship.
     """
 
-    settings: Mapping[str, Any]
-    only: Mapping[str, Any] = {}
+    settings: Settings
+    only: Mapping[str, object] = {}
+    own_kinds: Kinds = ()
+
+    @property
+    def architecture_class(self) -> type[Architecture]:
+        return architecture_class((*shipped_kinds(), *self.own_kinds))
 
     def read(self, config: Config, where: str) -> Architecture:
         config = flattened(config)
@@ -93,7 +121,7 @@ class Dialect(Struct, frozen=True):
             for key, harmless in self.only.items()
             if config.get(key) not in (None, harmless)
         ]
-        fields, values = Fields(self.settings, config), {}
+        fields, values = Fields(self, config), {}
         for field, setting in self.settings.items():
             try:
                 values[field] = getattr(fields, field)
@@ -102,7 +130,7 @@ class Dialect(Struct, frozen=True):
             except (TypeError, LookupError, ArithmeticError, AttributeError):
                 problems.append(f"{_label(setting, field)} is malformed")
         if not problems:
-            architecture = Architecture(**values)
+            architecture = self.architecture_class(**values)
             problems = self._contradictions(architecture)
         if problems:
             raise RefusedError(*(f"In {where}, {problem}." for problem in dict.fromkeys(problems)))
@@ -110,6 +138,9 @@ class Dialect(Struct, frozen=True):
 
     def write(self, architecture: Architecture) -> dict[str, Any]:
         config: dict[str, Any] = {}
+        if type(architecture) is not self.architecture_class:  # it was read with other kinds of blocks
+            known = self.architecture_class.__struct_fields__
+            architecture = self.architecture_class(**{k: v for k, v in asdict(architecture).items() if k in known})
         for field, setting in self.settings.items():
             if isinstance(setting, Key | Derived):
                 for key, value in setting.write(getattr(architecture, field), architecture).items():
@@ -119,13 +150,24 @@ class Dialect(Struct, frozen=True):
 
     def cannot_express(self, architecture: Architecture) -> list[str]:
         """The fields that would be lost."""
-        fields, values = Fields(self.settings, self.write(architecture)), {}
+        fields, values = Fields(self, self.write(architecture)), {}
         for field in self.settings:
             try:
                 values[field] = getattr(fields, field)
             except ValueError:
                 return [field]
-        return architecture.differences(Architecture(**values))
+        return architecture.differences(self.architecture_class(**values))
+
+    def require_expressible(self, arch: Architecture, target: str, source: "Dialect | None" = None) -> None:
+        """The message uses the source's word for a field where there is one."""
+        if lost := self.cannot_express(arch):
+            raise RefusedError(
+                *(
+                    f"{target} cannot express this model's {(source or self).label(field)} ({describe(arch, field)}). "
+                    "Choose another format."
+                    for field in lost
+                )
+            )
 
     def label(self, field: str) -> str:
         return _label(self.settings.get(field), field)
@@ -134,7 +176,8 @@ class Dialect(Struct, frozen=True):
         problems = []
         if arch.heads % arch.kv_heads:
             problems.append(f"{self.label('kv_heads')} ({arch.kv_heads}) does not divide the {arch.heads} heads")
-        if arch.experts * len(arch.expert_layers) > MOST_EXPERTS_IN_ALL:
+        experts = {type(block): max((p.experts for p in block.parameters(arch)), default=0) for block in arch.used}
+        if sum(experts[type(block)] for _, block in arch.blocks) > MOST_EXPERTS_IN_ALL:
             problems.append(f"{self.label('experts')} is past the limit of {MOST_EXPERTS_IN_ALL:,} experts in all")
         return problems
 
@@ -151,18 +194,23 @@ def unless_usual(key: Key) -> Derived:
 
 
 def also_read_as(alias: str, key: Key) -> Derived:
-    """transformers takes its common names for a family's own."""
-    return Derived(key.name, msgspec.structs.replace(key, aliases=(alias,)).read, key.write)
+    """A key that is also read under another name, as transformers takes its common names for a family's own."""
+    return Derived(key.name, replace(key, aliases=(alias,)).read, key.write)
 
 
 def describe(architecture: Architecture, field: str) -> str:
     """A field's value, for a message."""
-    value = getattr(architecture, field)
-    if field == "rope":
+    value = getattr(architecture, field, "absent")
+    if isinstance(value, Rope):
         return f"{value.kind} with theta {value.theta:g}" + "".join(f", {k} {v}" for k, v in value.scaling.items())
-    if field == "extras":
+    if isinstance(value, dict):
         return ", ".join(f"{key}={item!r}" for key, item in value.items()) or "as usual"
     return f"{value!r:.120}"
+
+
+@functools.lru_cache(64)
+def _types(composed: type[Architecture]) -> dict[str, Any]:
+    return composed.__annotations__ | Architecture.__annotations__
 
 
 def _label(setting: object, field: str) -> str:

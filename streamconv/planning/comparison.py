@@ -1,17 +1,19 @@
 """Two checkpoints as Models, side by side."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from streamconv.checkpoints.locating import locate
+from streamconv.checkpoints.catalogue import locate
+from streamconv.checkpoints.format import SHOWN, Needs
+from streamconv.checkpoints.hf import BY_NAME
 from streamconv.job import Job
-from streamconv.model.architecture import POSITION_PADDING
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
+from streamconv.model.roles import POSITION_PADDING
 from streamconv.model.settings import describe
 from streamconv.planning.planner import read
 from streamconv.plans import Check, Plan
 from streamconv.tensors import Tensor
+from streamconv.transforms.vocabulary import with_vocab_rows
 
 
 class Comparison(Struct, frozen=True):
@@ -24,9 +26,9 @@ class Comparison(Struct, frozen=True):
 
 
 def compare(first: Job, second: Job) -> Comparison:
-    (a, a_checks), (b, b_checks) = _read(first), _read(second)
-    if a.is_opaque != b.is_opaque:  # one has no roles, so both go by their Hugging Face names
-        (a, a_checks), (b, b_checks) = _read(replace(first, to="hf")), _read(replace(second, to="hf"))
+    (a, a_checks), (b, b_checks) = _read(first, SHOWN), _read(second, SHOWN)
+    if bool(a.tensors) != bool(b.tensors):  # one has no roles, so both go by their Hugging Face names
+        (a, a_checks), (b, b_checks) = _read(first, BY_NAME), _read(second, BY_NAME)
     left, right = _tensors(a), _tensors(b)
     mismatches = {
         name: f"only in {'A' if name in left else 'B'}" for name in left | right if (name in left) != (name in right)
@@ -43,12 +45,12 @@ def compare(first: Job, second: Job) -> Comparison:
     return Comparison(Plan((), checks), names, mismatches, tuple(settings))
 
 
-def _read(job: Job) -> tuple[Model, list[Check]]:
+def _read(job: Job, needs: Needs) -> tuple[Model, list[Check]]:
     ledger = Ledger()
-    model = read(job, locate(job), ledger)
+    model = read(job, locate(job), needs, ledger)
     ledger.stop_if_refused()
-    return model if model.is_opaque else model.with_vocab_rows(model.arch.vocab, ledger), ledger.checks
+    return with_vocab_rows(model, model.arch.vocab, ledger) if model.tensors else model, ledger.inventory.checks
 
 
 def _tensors(model: Model) -> dict[str, Tensor]:
-    return {str(role): tensor for role, tensor in model.tensors.items() if role != POSITION_PADDING}
+    return {name: tensor for name, tensor in model.named_tensors() if name != str(POSITION_PADDING)}

@@ -6,8 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
-from streamconv.checkpoints.catalogue import FORMATS, Format, Written
-from streamconv.checkpoints.locating import CEREBRAS, Checkpoint
+from streamconv.checkpoints.catalogue import FORMATS
+from streamconv.checkpoints.checkpoint import Checkpoint
+from streamconv.checkpoints.format import Format, Needs, Written
 from streamconv.errors import RefusedError, some
 from streamconv.families import FAMILIES
 from streamconv.job import LAYOUT, OPTIONS, Job, flag, suggestion
@@ -16,8 +17,10 @@ from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.plans import Plan
 from streamconv.storage import File
-from streamconv.tensors import DType, Finite, Tensor
-from streamconv.tensors.dtypes import FP8
+from streamconv.tensors import DType
+from streamconv.transforms.check_finite import checked_finite
+from streamconv.transforms.dtype import in_dtype
+from streamconv.transforms.vocabulary import with_extra_tokens
 from streamconv.version import __version__
 
 TARGETS = {name: format for name, format in FORMATS.items() if format.writer}
@@ -43,7 +46,7 @@ def target_of(job: Job) -> Format:
 def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
     """The manifest as far as it is known without planning, which is enough to tell that a job is done already."""
     sources = checkpoint.identity
-    if job.family and (path := Path(job.family).expanduser()).is_file():
+    if isinstance(job.family, str) and (path := Path(job.family).expanduser()).is_file():
         code = path.read_bytes()  # Ray unpacks a job's files anew each time, so its time says nothing
         sources += (File(path.name, len(code), f"{crc32(code):08x}"),)
     return Manifest(
@@ -59,11 +62,10 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
     )
 
 
-def read(job: Job, checkpoint: Checkpoint, ledger: Ledger) -> Model:
-    if job.source_config and checkpoint.format != CEREBRAS:
-        ledger.refuse("--source-config means nothing for this source. For a config.json, give --hf-config.")
+def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Model:
+    """A reader learns of the target only what it `needs`."""
     with ledger.gathering():
-        return FORMATS[checkpoint.format].read(checkpoint, job, ledger)
+        return FORMATS[checkpoint.format].read(checkpoint, replace(job, to=""), needs, ledger)
     ledger.stop_if_refused()
     raise AssertionError("a refusal has a problem")
 
@@ -72,16 +74,17 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     """`problems` are those found elsewhere, to be reported with the rest."""
     target, ledger = target_of(job), Ledger(job.drop)
     ledger.problems += [*problems, *_idle_options(job, target)]
-    source = read(job, checkpoint, ledger)
+    source = read(job, checkpoint, target.needs, ledger)
     with ledger.gathering():
         _require_offered(source, target)
         written = target.write(_changed(source, job, ledger), job, ledger)
     ledger.stop_if_refused()
-    plan = Plan(tuple(written.files), () if job.config_only else tuple(ledger.checks), written.entry)
-    unplaced = ledger.entered - ledger.dropped.keys() - {view.origin for view in plan.views()}
+    inventory = ledger.inventory
+    plan = Plan(tuple(written.files), () if job.config_only else tuple(inventory.checks), written.entry)
+    unplaced = inventory.entered - inventory.dropped.keys() - {view.origin for view in plan.stored_views()}
     if unplaced and not job.config_only:
         raise RefusedError(f"{job.to} has no place for {some(sorted(unplaced))}. Name them with --drop to go on.")
-    return Planned(plan, source, written, ledger.dropped, tuple(dict.fromkeys(ledger.notes)))
+    return Planned(plan, source, written, inventory.dropped, tuple(dict.fromkeys(ledger.notes)))
 
 
 def _idle_options(job: Job, target: Format) -> list[str]:
@@ -98,7 +101,7 @@ def _require_offered(model: Model, target: Format) -> None:
     """A pair of family and format is offered only where it has been proved."""
     kind = str((model.config or {}).get("model_type"))
     is_same_kind = FORMATS[model.format].reader == target.reader
-    is_open = target.takes_others and kind not in FAMILIES and not model.is_opaque
+    is_open = target.takes_others and kind not in FAMILIES and bool(model.tensors)
     if not (is_open or kind in target.families or "any" in target.families or is_same_kind):
         what = f"the family {kind:.80}" if model.config else "a model without a config (--hf-config gives one)"
         raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.")
@@ -106,14 +109,7 @@ def _require_offered(model: Model, target: Format) -> None:
 
 def _changed(model: Model, job: Job, ledger: Ledger) -> Model:
     if job.dtype or ledger.problems:  # after a problem, stand-ins of any dtype are among the tensors
-        model = model.cast(DType.named(job.dtype or "fp32"))
-    if job.extra_vocab and not model.is_opaque:
-        model = model.with_extra_tokens(job.extra_vocab, ledger)
-    if job.check_finite:
-        states = {name: {role: _finite(t) for role, t in state.items()} for name, state in model.states.items()}
-        model = replace(model, tensors={role: _finite(t) for role, t in model.tensors.items()}, states=states)
-    return model
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return Finite(tensor.shape, tensor.dtype, (tensor,)) if tensor.dtype.is_float or tensor.dtype in FP8 else tensor
+        model = in_dtype(model, DType.named(job.dtype or "fp32"))
+    if job.extra_vocab and model.tensors:
+        model = with_extra_tokens(model, job.extra_vocab, ledger)
+    return checked_finite(model) if job.check_finite else model

@@ -12,6 +12,7 @@ import msgspec
 
 from streamconv.containers.extents import Extent
 from streamconv.execution.engines import Engine, StartOverError
+from streamconv.job import FamilyObject
 from streamconv.plans import Fill, Plan, Task, Window
 from streamconv.publishing import lease
 from streamconv.publishing.destination import Destination
@@ -36,7 +37,7 @@ class Staging:
 
     def __init__(self, destination: Destination, output: Output, plan: Plan, tasks: Sequence[Task]) -> None:
         self.destination, self.volume, self.url = destination, destination.volume, output.url
-        self.plan, self.tasks, self.digest = plan, tasks, _digest(output.url, plan, tasks)
+        self.plan, self.tasks, self.digest = plan, tasks, _digest(destination, output.url, plan, tasks)
         self.sizes = {file.path: file.size for file in plan.files}
         self.journal = Journal(self.volume, f"{destination.work}/{JOURNAL}", len(tasks))
         entries = [entry for entry in self.journal.read() if entry.staging.startswith(self.digest)]
@@ -150,11 +151,15 @@ def _as_stored(window: Window, file: File) -> Window:
     return Window(window.path, window.start, window.stop, extents)
 
 
-def _digest(url: str, plan: Plan, tasks: Sequence[Task]) -> str:
+def _digest(destination: Destination, url: str, plan: Plan, tasks: Sequence[Task]) -> str:
+    """The plan does not show the code of a user's own operations. A family's file is among the sources; an object may
+    have changed unseen, so its work is not resumed."""
+    job = destination.job
+    code = os.urandom(8) if isinstance(job.family, FamilyObject) else destination.wanted.identity
     sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
     digest = hashlib.sha256()
-    for part in __version__, url, sizes, plan.entry, plan.checks, *plan.files:
-        digest.update(msgspec.msgpack.encode(part))
+    for part in __version__, code, url, sizes, plan.entry, plan.checks, *plan.files:
+        digest.update(msgspec.msgpack.encode(part, enc_hook=repr))
     return digest.hexdigest()[:24]
 
 

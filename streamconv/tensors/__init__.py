@@ -1,43 +1,44 @@
-"""Lazy tensors and their evaluation. Only evaluation imports an array library."""
+"""Lazy tensors and their evaluation."""
 
+from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.dtypes import DType
 from streamconv.tensors.lazy import (
-    Cast,
-    Concat,
     Elementwise,
-    Finite,
-    Master,
-    Merged,
-    Scaled,
     Shape,
     Tensor,
     View,
+    computed,
     concat,
+    elementwise,
     interned,
     literal,
     stored,
     whole_file,
     zeros,
 )
-from streamconv.tensors.sources import Literal, Source
+from streamconv.tensors.operation import BadValuesError, BandOperation, Operation, Values
+from streamconv.tensors.sources import Literal
+from streamconv.tensors.stacks import stack
 
 __all__ = [
-    "Cast",
-    "Concat",
+    "Array",
+    "Arrays",
+    "BadValuesError",
+    "BandOperation",
     "DType",
     "Elementwise",
-    "Finite",
     "Literal",
-    "Master",
-    "Merged",
-    "Scaled",
+    "Operation",
     "Shape",
-    "Source",
     "Tensor",
+    "Values",
     "View",
+    "computed",
     "concat",
+    "elementwise",
     "interned",
     "literal",
+    "stack",
     "stored",
     "whole_file",
     "zeros",

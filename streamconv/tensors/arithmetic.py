@@ -1,16 +1,12 @@
 """Float arithmetic on raw bits, with the same result on every device: nearest even, and one NaN."""
 
-from contextlib import suppress
-from math import prod
-
 import numpy as np
 
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.dtypes import FP8, DType
 
 # Elements at a time: few enough that the wide temporaries stay in the cache, enough to spare the interpreter's lock.
-BLOCK = 1 << 20
-MOST_TABLES = 128  # of 256 entries, that an int16 can index
+MOST_ELEMENTS = 1 << 20
 INFINITY = {DType.F16: 0x7C00, DType.BF16: 0x7F80, DType.F32: 0x7F80_0000, DType.F64: 0x7FF0 << 48}
 # These FP8 types have no infinity, or spend their last codes on it and on NaN.
 INFINITY |= {DType.F8_E4M3: 0x7F, DType.F8_E5M2: 0x7C}
@@ -22,7 +18,7 @@ def cast(arrays: Arrays, bits: Array, old: DType, new: DType) -> Array:
     if old.size == 2 and DType.F16 in (old, new):
         result = arrays.look_up(_table(arrays, old, new), bits)
     else:
-        result = _round(arrays, _to_float32(arrays, bits, old), new)
+        result = _round(arrays, to_float32(arrays, bits, old), new)
     if not all_finite(result, new):
         if ((magnitude(result, new) >= INFINITY[new]) & (magnitude(bits, old) < INFINITY[old])).any():
             raise OverflowError
@@ -30,17 +26,9 @@ def cast(arrays: Arrays, bits: Array, old: DType, new: DType) -> Array:
     return result
 
 
-def dequantise(arrays: Arrays, codes: Array, old: DType, scales: Array, scale_type: DType, new: DType) -> Array:
-    """`scales` is broadcast. Where many codes share each scale, the 256 results of each are computed and looked up."""
-    xp, count = arrays.xp, prod(scales.shape)
-    if count <= MOST_TABLES and 256 * count < prod(codes.shape):
-        with suppress(OverflowError):  # perhaps of a code that does not occur
-            table = dequantise(arrays, _every_code(arrays, old), old, scales.reshape(-1, 1), scale_type, new)
-            starts = arrays.convert(xp.arange(0, 256 * count, 256, device=arrays.device), xp.int16)
-            return arrays.look_up(table.reshape(-1), codes.view(xp.uint8) + starts.reshape(scales.shape))
-    with np.errstate(all="ignore"):
-        products = _to_float32(arrays, codes, old) * _to_float32(arrays, scales, scale_type)
-    return cast(arrays, products.view(xp.int32), DType.F32, new)
+def from_float32(arrays: Arrays, floats: Array, dtype: DType) -> Array:
+    """The bits of the nearest values. Raises OverflowError as `cast` does."""
+    return cast(arrays, floats.view(arrays.xp.int32), DType.F32, dtype)
 
 
 def rounds_to(arrays: Arrays, bits: Array, old: DType, expected: Array, new: DType) -> bool:
@@ -61,9 +49,9 @@ def all_finite(bits: Array, dtype: DType) -> bool:
 def largest_difference(arrays: Arrays, left: Array, left_type: DType, right: Array, right_type: DType) -> float:
     """NaN if only one side of a pair is NaN."""
     largest = 0.0
-    for start in range(0, len(left), BLOCK):
-        a = _to_float64(arrays, left[start : start + BLOCK], left_type)
-        b = _to_float64(arrays, right[start : start + BLOCK], right_type)
+    for start in range(0, len(left), MOST_ELEMENTS):
+        a = _to_float64(arrays, left[start : start + MOST_ELEMENTS], left_type)
+        b = _to_float64(arrays, right[start : start + MOST_ELEMENTS], right_type)
         with np.errstate(all="ignore"):
             gaps = arrays.xp.where((a == b) | ((a != a) & (b != b)), 0.0, abs(a - b))
         largest = float(np.maximum(largest, float(gaps.max())))
@@ -74,12 +62,13 @@ def _to_float64(arrays: Arrays, bits: Array, dtype: DType) -> Array:
     """Types that numpy has no numbers for count as their codes."""
     xp = arrays.xp
     if dtype in (DType.F16, DType.BF16, *FP8):
-        return arrays.convert(_to_float32(arrays, bits, dtype), xp.float64)
+        return arrays.convert(to_float32(arrays, bits, dtype), xp.float64)
     native = not dtype.is_quantised and dtype is not DType.C64
     return arrays.convert(bits.view(getattr(xp, dtype.value)) if native else bits, xp.float64)
 
 
-def _to_float32(arrays: Arrays, bits: Array, dtype: DType) -> Array:
+def to_float32(arrays: Arrays, bits: Array, dtype: DType) -> Array:
+    """The numbers that the bits stand for."""
     xp = arrays.xp
     if dtype is DType.BF16:
         wide = arrays.convert(bits, xp.int32)
@@ -121,9 +110,9 @@ def _fp8_values(dtype: DType) -> Array:
 def _table(arrays: Arrays, old: DType, new: DType) -> Array:
     """Every value of `old` in `new`. numpy converts fp16 one element at a time, which a look-up beats."""
     if (old, new) not in arrays.tables:
-        arrays.tables[old, new] = _round(arrays, _to_float32(arrays, _every_code(arrays, old), old), new)
+        arrays.tables[old, new] = _round(arrays, to_float32(arrays, every_code(arrays, old), old), new)
     return arrays.tables[old, new]
 
 
-def _every_code(arrays: Arrays, dtype: DType) -> Array:
+def every_code(arrays: Arrays, dtype: DType) -> Array:
     return arrays.convert(arrays.xp.arange(1 << 8 * dtype.size, device=arrays.device), arrays.bits[dtype.size])

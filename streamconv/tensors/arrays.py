@@ -4,13 +4,15 @@ Arrays hold raw bits, as signed integers of the element's size: numpy has no bf1
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from streamconv.storage import Buffer
 from streamconv.tensors.dtypes import DType
-from streamconv.tensors.lazy import Shape, View
+
+if TYPE_CHECKING:
+    from streamconv.tensors.lazy import Shape, View
 
 Array = Any
 
@@ -30,7 +32,7 @@ class Arrays:
     def own_stream(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
+    def empty(self, shape: "Shape", dtype: DType) -> Array:
         return self.xp.empty(shape, dtype=self.bits[dtype.size], device=self.device)
 
     def convert(self, array: Array, kind: Any) -> Array:
@@ -43,7 +45,7 @@ class Arrays:
     def download(self, array: Array) -> Buffer:
         return array.reshape(-1).view(np.uint8).data  # type: ignore[no-any-return]
 
-    def strided(self, span: Array, view: View) -> Array:
+    def strided(self, span: Array, view: "View") -> Array:
         """`view`, laid over the flat bytes from its first element to its last."""
         size = view.dtype.size
         return np.ndarray(view.shape, self.bits[size], span, 0, [stride * size for stride in view.strides])
@@ -79,7 +81,7 @@ class TorchArrays(Arrays):
             self.stream.synchronize()
         return super().download(host.numpy())
 
-    def strided(self, span: Array, view: View) -> Array:
+    def strided(self, span: Array, view: "View") -> Array:
         size = view.dtype.size
         if span.storage_offset() % size or span.data_ptr() % size:
             span = span.clone()

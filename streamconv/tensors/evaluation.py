@@ -1,32 +1,41 @@
 """From a recipe to its bytes, on numpy or on torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from msgspec.structs import replace
 
 from streamconv.errors import FailedError
-from streamconv.storage import Buffer
+from streamconv.storage import Buffer, File
 from streamconv.tensors import arithmetic
-from streamconv.tensors.arrays import Array
+from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.cutting import tiles
-from streamconv.tensors.lazy import Concat, Elementwise, Finite, Master, Merged, Scaled, Tensor, View
+from streamconv.tensors.dtypes import DType
+from streamconv.tensors.lazy import Concat, Elementwise, Merged, Tensor, View
+from streamconv.tensors.operation import BadValuesError, Values
 from streamconv.tensors.reading import Reader
+from streamconv.tensors.sources import Computed
 
 # A tile is gathered, summed and written while it is still in the core's cache.
 TILE = 2 << 20
 # A transposing copy touches one cache line for each column, so it takes few columns at a time. They are packed first:
 # rows that lie a multiple of 4 KiB apart compete for a few sets of the cache.
-TRANSPOSE_BLOCK = 128
+TRANSPOSED_COLUMNS = 128
 
 
 class Evaluator:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.arrays = reader, reader.arrays
 
-    def stream(self, stretch: Tensor, tile: int = TILE) -> Iterator[Buffer]:
+    @staticmethod
+    def within(arrays: Arrays, budget: int, copies: Mapping[File, File] | None = None) -> "Evaluator":
+        """One that holds at most `budget` bytes of sources, stored or computed."""
+        return Evaluator(Reader(arrays, budget, copies or {}, _compute_bands))
+
+    def stream(self, segment: Tensor, tile: int = TILE) -> Iterator[Buffer]:
         """Its bytes in row-major order."""
-        for part in tiles(stretch, tile):
+        for part in tiles(segment, tile):
             if isinstance(part, View) and part.is_contiguous:
                 yield self.reader.bytes(part.source, part.offset, part.offset + part.nbytes)
             else:
@@ -42,6 +51,7 @@ class Evaluator:
         return out
 
     def _fill(self, tensor: Tensor, out: Array) -> None:
+        tensor = tensor.unstacked()
         if isinstance(tensor, Elementwise):
             tensor = tensor.within_layout()
         if isinstance(tensor, View):
@@ -64,14 +74,14 @@ class Evaluator:
             self._fill_halves(view, out, max(axes, key=lambda axis: view.strides[axis] * (view.shape[axis] > 1)))
         elif _is_transposed(view) and self.arrays.device == "cpu":
             source = self._strided(view)
-            for start in range(0, view.shape[-1], TRANSPOSE_BLOCK):
-                block = np.s_[..., start : start + TRANSPOSE_BLOCK]
-                out[block] = self.arrays.xp.asarray(source[block], copy=True)
+            for start in range(0, view.shape[-1], TRANSPOSED_COLUMNS):
+                columns = np.s_[..., start : start + TRANSPOSED_COLUMNS]
+                out[columns] = self.arrays.xp.asarray(source[columns], copy=True)
         else:
             out[...] = self._strided(view)
 
     def _compute(self, tensor: Elementwise, out: Array) -> None:
-        if tensor.numel > arithmetic.BLOCK and self.arrays.device == "cpu":
+        if tensor.numel > arithmetic.MOST_ELEMENTS and self.arrays.device == "cpu":
             self._fill_halves(tensor, out, next(axis for axis, size in enumerate(tensor.shape) if size > 1))
         else:
             out[None] = self._apply(tensor, [self._operand(operand)[None] for operand in tensor.inputs])
@@ -89,28 +99,36 @@ class Evaluator:
             self._fill(tensor.narrow(axis, start, stop), _cut(out, axis, start, stop))
 
     def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
-        types = [operand.dtype for operand in tensor.inputs]
-        if isinstance(tensor, Finite):
-            if not arithmetic.all_finite(inputs[0], tensor.dtype):
-                raise FailedError(f"{origins(tensor)} holds a NaN or an infinity. Convert an earlier checkpoint.")
-            return inputs[0]
-        if isinstance(tensor, Master):
-            if not arithmetic.rounds_to(self.arrays, inputs[1], types[1], inputs[0], types[0]):
-                raise FailedError(tensor.problem)
-            return inputs[1]
-        try:
-            if isinstance(tensor, Scaled):
-                return arithmetic.dequantise(self.arrays, inputs[0], types[0], inputs[1], types[1], tensor.dtype)
-            return arithmetic.cast(self.arrays, inputs[0], types[0], tensor.dtype)
-        except OverflowError:
-            raise FailedError(
-                f"{origins(tensor)} holds a value too large for {tensor.dtype}. Choose a --dtype with a wider range, "
-                "or leave it out."
-            ) from None
+        values = [Values(bits, operand.dtype) for bits, operand in zip(inputs, tensor.inputs, strict=True)]
+        with _blaming(tensor.inputs, tensor.dtype):
+            return tensor.operation.compute(self.arrays, values, tensor.dtype)
 
 
-def origins(tensor: Tensor) -> str:
-    return " or ".join(dict.fromkeys(view.origin for view in tensor.views() if view.origin))
+def _compute_bands(reader: Reader, source: Computed, start: int, stop: int) -> Array:
+    arrays, evaluator, operation = reader.arrays, Evaluator(reader), source.operation
+    first, last = start // source.row_size, stop // source.row_size
+    out = arrays.empty((last - first, *source.shape[1:]), source.dtype)
+    is_held = reader.hold(operation.inputs_of(source.inputs, range(first, last)))
+    for top in range(first, last, source.band):
+        rows = range(top, min(top + source.band, last))
+        inputs = operation.inputs_of(source.inputs, rows)
+        if not is_held:
+            reader.hold(inputs)
+        values = [Values(evaluator.array(tensor), tensor.dtype) for tensor in inputs]
+        with _blaming(inputs, source.dtype):
+            out[top - first : rows.stop - first] = operation.compute(arrays, values, rows, source.dtype)
+    return out.reshape(-1).view(arrays.xp.uint8)
+
+
+@contextmanager
+def _blaming(inputs: Sequence[Tensor], dtype: DType) -> Iterator[None]:
+    """Names the source's tensors in a kernel's error."""
+    try:
+        yield
+    except (BadValuesError, OverflowError) as error:
+        names = " or ".join(dict.fromkeys(name for tensor in inputs for name in tensor.origins()))
+        too_large = f"holds a value too large for {dtype}. Choose a --dtype with a wider range, or leave it out."
+        raise FailedError(f"{names} {too_large if isinstance(error, OverflowError) else error}") from None
 
 
 def _is_transposed(view: View) -> bool:

@@ -1,12 +1,12 @@
 """Lazy tensors: a shape, a dtype and a recipe. Building one reads nothing.
 
-Slicing, splitting an axis and permuting are pushed down to the strides of the leaves. So a recipe has four kinds of
-node only, it grows with the number of stored pieces, and a slice of it names exactly the bytes that the slice needs.
+Slicing, splitting an axis and permuting are pushed down to the strides of the leaves. So a recipe has few kinds of
+node, it grows with the number of stored pieces, and a slice of it names exactly the bytes that the slice needs.
 """
 
 import functools
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
@@ -16,10 +16,12 @@ from msgspec.structs import replace
 
 from streamconv.storage import File
 from streamconv.tensors.dtypes import DType
-from streamconv.tensors.sources import Literal, Source
+from streamconv.tensors.operation import BandOperation, Operation
+from streamconv.tensors.sources import Computed, Literal, Source
 from streamconv.tensors.tiled import Tiled
 
 Shape = tuple[int, ...]
+BAND_ELEMENTS = 1 << 18  # so that a band's temporaries stay in the cache. An operation's bits may depend on it
 
 
 class Tensor(Struct, frozen=True, gc=False, tag=True):
@@ -35,7 +37,25 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         return prod(self.shape) * self.dtype.size
 
     def views(self) -> "Iterable[View]":
+        """The leaves of the recipe."""
         raise NotImplementedError
+
+    def stored_views(self) -> "Iterator[View]":
+        """Its leaves, with a computed one replaced by those of its inputs."""
+        for view in self.views():
+            if type(view.source) is Computed:
+                for tensor in view.source.inputs:
+                    yield from tensor.stored_views()
+            else:
+                yield view
+
+    def origins(self) -> list[str]:
+        """The names of the source's tensors that it is made of."""
+        return list(dict.fromkeys(view.origin for view in self.stored_views() if view.origin))
+
+    def unstacked(self) -> "Tensor":
+        """The same tensor, as a Concat if it is a Stack."""
+        return self
 
     def narrow(self, axis: int, start: int, stop: int) -> "Tensor":
         if not 0 <= start <= stop <= self.shape[axis]:
@@ -46,7 +66,7 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
             return zeros(_put(self.shape, axis, 0), self.dtype)
         return self._narrow(axis, start, stop)
 
-    def chunk(self, axis: int, index: int, count: int) -> "Tensor":
+    def part(self, axis: int, index: int, count: int) -> "Tensor":
         """One of `count` equal parts."""
         size, rest = divmod(self.shape[axis], count)
         if rest:
@@ -54,7 +74,10 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         return self.narrow(axis, index * size, (index + 1) * size)
 
     def select(self, index: int) -> "Tensor":
-        return self.narrow(0, index, index + 1).reshape(self.shape[1:])
+        """Without the first axis."""
+        if not 0 <= index < self.shape[0]:
+            raise IndexError(f"{index} is outside the first axis of {self.shape}")
+        return self._select(index)
 
     def reshape(self, shape: Shape) -> "Tensor":
         old = self.shape
@@ -71,8 +94,8 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         """Each element along `axis`, `times` times over."""
         return self._split(axis, 1)._broadcast(axis + 1, times)._merge(axis)
 
-    def cast(self, dtype: DType) -> "Tensor":
-        return self if dtype is self.dtype else Cast(self.shape, dtype, (self,))
+    def _select(self, index: int) -> "Tensor":
+        return self.narrow(0, index, index + 1).reshape(self.shape[1:])
 
     def _reshape(self, shape: Shape) -> "Tensor":
         """Keep the axes that agree at both ends, merge those between, and split them anew."""
@@ -146,6 +169,9 @@ class View(Tensor, frozen=True, gc=False):
     def _reshape(self, shape: Shape) -> Tensor:
         return self._with(interned(shape), row_major(shape)) if self.is_contiguous else super()._reshape(shape)
 
+    def _select(self, index: int) -> "View":
+        return self._with(_rest(self.shape), _rest(self.strides), index * self.strides[0])
+
     def _narrow(self, axis: int, start: int, stop: int) -> "View":
         return self._with(_put(self.shape, axis, stop - start), self.strides, start * self.strides[axis])
 
@@ -182,6 +208,13 @@ class Concat(Tensor, frozen=True, gc=False):
 
     def permute(self, order: Shape) -> Tensor:
         return concat([part.permute(order) for part in self.parts], order.index(self.axis))
+
+    def _select(self, index: int) -> Tensor:
+        if self.axis:
+            parts = tuple([part._select(index) for part in self.parts])
+            return Concat(_rest(self.shape), self.dtype, parts, self.axis - 1, self.bounds)
+        n = bisect_right(self.bounds, index) - 1
+        return self.parts[n]._select(index - self.bounds[n])
 
     def _narrow(self, axis: int, start: int, stop: int) -> Tensor:
         if axis != self.axis:
@@ -230,6 +263,12 @@ class Merged(Tensor, frozen=True, gc=False):
         pairs = [(a, a + 1) if a == self.axis else (a + (a > self.axis),) for a in order]
         return self.inner.permute(sum(pairs, ()))._merge(order.index(self.axis))
 
+    def _select(self, index: int) -> Tensor:
+        if self.axis:
+            return Merged(_rest(self.shape), self.dtype, self.inner._select(index), self.axis - 1)
+        row, column = divmod(index, self.inner.shape[1])
+        return self.inner._select(row)._select(column)
+
     def _narrow(self, axis: int, start: int, stop: int) -> Tensor:
         if axis != self.axis:
             return self.inner._narrow(axis + (axis > self.axis), start, stop)._merge(self.axis)
@@ -261,9 +300,10 @@ class Merged(Tensor, frozen=True, gc=False):
 
 
 class Elementwise(Tensor, frozen=True, gc=False):
-    """Arithmetic on inputs of this shape."""
+    """An operation on inputs of this shape."""
 
     inputs: tuple[Tensor, ...]
+    operation: Operation
 
     def views(self) -> Iterator[View]:
         for tensor in self.inputs:
@@ -274,7 +314,7 @@ class Elementwise(Tensor, frozen=True, gc=False):
 
     def within_layout(self) -> Tensor:
         """The same values, with the last input's outermost join or merge done after the arithmetic."""
-        last = self.inputs[-1]
+        last = self.inputs[-1].unstacked()
         if isinstance(last, Merged):
             return Merged(self.shape, self.dtype, self._split(last.axis, last.inner.shape[last.axis + 1]), last.axis)
         if isinstance(last, Concat):
@@ -283,7 +323,11 @@ class Elementwise(Tensor, frozen=True, gc=False):
 
     def _each(self, move: Callable[[Tensor], Tensor]) -> Tensor:
         inputs = tuple([move(tensor) for tensor in self.inputs])
-        return replace(self, shape=inputs[0].shape, inputs=inputs)
+        return Elementwise(inputs[0].shape, self.dtype, inputs, self.operation)
+
+    def _select(self, index: int) -> Tensor:
+        inputs = tuple([tensor._select(index) for tensor in self.inputs])
+        return Elementwise(inputs[0].shape, self.dtype, inputs, self.operation)
 
     def _reshape(self, shape: Shape) -> Tensor:
         return self._each(lambda tensor: tensor._reshape(shape))
@@ -301,22 +345,17 @@ class Elementwise(Tensor, frozen=True, gc=False):
         return self._each(lambda tensor: tensor._merge(axis))
 
 
-class Cast(Elementwise, frozen=True, gc=False):
-    """Rounds to nearest even. A finite value that would overflow is an error."""
+def elementwise(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
+    if any(tensor.shape != inputs[0].shape for tensor in inputs):
+        raise ValueError(f"the inputs of {operation} differ in shape")
+    return Elementwise(inputs[0].shape, dtype, tuple(inputs), operation)
 
 
-class Scaled(Elementwise, frozen=True, gc=False):
-    """FP8 codes times their scales, in fp32, then rounded as by Cast."""
-
-
-class Finite(Elementwise, frozen=True, gc=False):
-    """Its input as it is. A NaN or an infinity is an error."""
-
-
-class Master(Elementwise, frozen=True, gc=False):
-    """Its second input as it is. Unless that rounds to the bits of the first, `problem` is an error."""
-
-    problem: str
+def computed(operation: BandOperation, inputs: Sequence[Tensor], shape: Shape, dtype: DType) -> View:
+    """The result of an operation that needs more than one element. It is cut and joined as stored bytes are."""
+    together = operation.rows_together
+    band = max(BAND_ELEMENTS // (together * prod(shape[1:]) or 1), 1) * together
+    return stored(Computed(operation, tuple(inputs), shape, dtype, band), 0, shape, dtype)
 
 
 def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
@@ -376,6 +415,11 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
     return all(
         size < 2 or stride == dense for size, stride, dense in zip(shape, strides, row_major(shape), strict=True)
     )
+
+
+@functools.lru_cache(4096)
+def _rest(values: Shape) -> Shape:
+    return values[1:]
 
 
 def _put(values: Shape, axis: int, *new: int) -> Shape:

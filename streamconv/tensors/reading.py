@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
 from msgspec import Struct
@@ -11,13 +11,16 @@ from streamconv.storage import Buffer, File, local, read_many
 from streamconv.storage.pages import Pages
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.lazy import Tensor
-from streamconv.tensors.sources import Literal, Source
+from streamconv.tensors.sources import Computed, Literal, Source
 
 # Reading across a gap this small costs less than a second read.
 SMALL_GAP = 16 << 10
 # The next columns of a transposed matrix end at most a row later, so a run is read this share further than asked.
 READ_ON = 256
 MOST_MAPS = 256  # for each task. The kernel allows a process 65,530, so further files are read plainly
+
+# Gives a range of whole bands of a computed source, as bytes on the device, with that reader for its inputs.
+Compute = Callable[["Reader", Computed, int, int], Array]
 
 
 class _Run(Struct, eq=False, gc=False):
@@ -31,17 +34,20 @@ class _Run(Struct, eq=False, gc=False):
 
 
 class Reader:
-    def __init__(self, arrays: Arrays, budget: int, copies: Mapping[File, File] | None = None) -> None:
+    def __init__(self, arrays: Arrays, budget: int, copies: Mapping[File, File], compute: Compute) -> None:
         """`copies` maps remote files to their downloads."""
-        self.arrays, self.budget, self.copies = arrays, budget, copies or {}
+        self.arrays, self.budget, self.copies, self.compute = arrays, budget, copies, compute
         self.held: dict[Source, list[_Run]] = {}
         self.maps: dict[File, Pages | None] = {}
+        self.of_inputs: Reader | None = None
         self.unheld = 0
         self.bytes_read = 0
 
     def hold(self, tensors: Iterable[Tensor]) -> bool:
         """Read what `tensors` need, and let go of all else. False, and nothing read, if that is too much."""
         wanted = _runs(tensors)
+        if not self.of_inputs and any(type(run.source) is Computed for run in wanted):
+            self._reader_of_inputs()
         found = [self._find(run.source, run.start, run.stop) for run in wanted]
         if all(found):
             return True
@@ -67,6 +73,8 @@ class Reader:
         if isinstance(source, Literal):
             return source.read(start, stop)
         run = self._find(source, start, stop) or self._read_unheld(source, start, stop)
+        if not run.data:  # it was computed, on the device
+            run.data = self.arrays.download(run.array)
         return run.data[start - run.start : stop - run.start]
 
     def span(self, source: Source, start: int, stop: int) -> Array:
@@ -79,6 +87,8 @@ class Reader:
 
     def finish(self) -> None:
         """Let go, and prove that what was read was still the planned version: a map shows later writes."""
+        if self.of_inputs:
+            self.of_inputs.finish()
         mapped = [file for file, pages in self.maps.items() if pages]
         self.close()
         for file in mapped:
@@ -89,6 +99,16 @@ class Reader:
         for pages in filter(None, self.maps.values()):
             pages.close()
         self.held, self.maps = {}, {}
+        if self.of_inputs:
+            self.of_inputs.close()
+            self.budget, self.of_inputs = self.budget + self.of_inputs.budget, None
+
+    def _reader_of_inputs(self) -> "Reader":
+        """For the inputs of computed sources. It has a third of the budget, until the task ends."""
+        if not self.of_inputs:
+            self.of_inputs = Reader(self.arrays, self.budget // 3, self.copies, self.compute)
+            self.budget -= self.of_inputs.budget
+        return self.of_inputs
 
     def _find(self, source: Source, start: int, stop: int) -> _Run | None:
         runs = self.held.get(source, ())
@@ -99,7 +119,11 @@ class Reader:
         if self.held or self.unheld + stop - start > self.budget:
             self._release()
         self.unheld += stop - start
-        self._load([run := _Run(source, start, stop)])
+        if isinstance(source, Computed):  # the next read is likely to lie in the same band
+            self.held[source] = [run := _Run(source, *source.bands_around(start, stop))]
+        else:
+            run = _Run(source, start, stop)
+        self._load([run])
         return run
 
     def _release(self) -> None:
@@ -108,9 +132,14 @@ class Reader:
             pages.release()
 
     def _load(self, runs: list[_Run]) -> None:
-        self.bytes_read += _size(runs)
         unmapped = []
         for run in runs:
+            if isinstance(run.source, Computed):
+                inputs = self._reader_of_inputs()
+                run.array = self.compute(inputs, run.source, run.start, run.stop)
+                self.bytes_read, inputs.bytes_read = self.bytes_read + inputs.bytes_read, 0
+                continue
+            self.bytes_read += run.stop - run.start
             if not isinstance(run.source, File):
                 run.data = memoryview(run.source.read(run.start, run.stop))
             elif not self._map(run):
@@ -138,10 +167,12 @@ def _size(runs: list[_Run]) -> int:
 
 
 def _runs(tensors: Iterable[Tensor]) -> list[_Run]:
-    spans = defaultdict(list)
+    spans: dict[Source, list[tuple[int, int]]] = defaultdict(list)
     for tensor in tensors:
         for view in tensor.views():
-            if not isinstance(view.source, Literal):
+            if isinstance(view.source, Computed):
+                spans[view.source].append(view.source.bands_around(view.offset, view.end))
+            elif not isinstance(view.source, Literal):
                 spans[view.source].append((view.offset, view.end))
     runs = []
     for source, wanted in spans.items():

@@ -1,9 +1,17 @@
 """Where the bytes of a view come from: a file, or one of these."""
 
+from math import prod
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
 from streamconv.storage import Buffer, File
+from streamconv.tensors.dtypes import DType
+from streamconv.tensors.operation import BandOperation
 from streamconv.tensors.tiled import Tiled
+
+if TYPE_CHECKING:
+    from streamconv.tensors.lazy import Tensor
 
 
 class Literal(Struct, frozen=True, gc=False):
@@ -13,20 +21,23 @@ class Literal(Struct, frozen=True, gc=False):
         return memoryview(self.data)[start:stop]
 
 
-class Noise(Struct, frozen=True, gc=False):
-    """Endless rows of normally distributed fp32. Each row has its own seed, so any part can be made alone."""
+class Computed(Struct, frozen=True, cache_hash=True):
+    """The row-major result of an operation, which is made `band` rows at a time."""
 
-    seed: int
-    width: int
-    std: float
+    operation: BandOperation
+    inputs: "tuple[Tensor, ...]"
+    shape: tuple[int, ...]
+    dtype: DType
+    band: int
 
-    def read(self, start: int, stop: int) -> Buffer:
-        from numpy.random import RandomState  # unlike Generator, its stream is frozen across numpy releases
+    @property
+    def row_size(self) -> int:
+        return prod(self.shape[1:]) * self.dtype.size
 
-        row_bytes = 4 * self.width
-        rows = range(start // row_bytes, -(-stop // row_bytes))
-        data = b"".join(RandomState([self.seed, r]).normal(0, self.std, self.width).astype("<f4").data for r in rows)
-        return memoryview(data)[start % row_bytes :][: stop - start]
+    def bands_around(self, start: int, stop: int) -> tuple[int, int]:
+        """The bytes of the whole bands that hold this range."""
+        size = self.band * self.row_size
+        return start - start % size, min(stop + -stop % size, self.shape[0] * self.row_size)
 
 
-Source = File | Literal | Noise | Tiled
+Source = File | Literal | Computed | Tiled

@@ -63,8 +63,10 @@ def _unframed(data: memoryview, size: int) -> Buffer:
     from lz4.block import LZ4BlockError, decompress
 
     total, block = struct.unpack_from(">QI", data)
+    if total != size:
+        raise ValueError("the tile has another size")
     at, blocks = 12, []
-    for done in range(0, size * (total == size), block):
+    for done in range(0, size, block):
         (stored,), plain = struct.unpack_from(">I", data, at), min(block, size - done)
         payload = data[at + 4 : (at := at + 4 + stored)]
         try:

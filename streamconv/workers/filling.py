@@ -12,13 +12,13 @@ from streamconv.storage import Buffer
 from streamconv.storage.volume_choice import volume_for
 from streamconv.storage.volumes import Receipt, Writer
 from streamconv.tensors import Literal, Tensor
-from streamconv.tensors.cutting import stretches
+from streamconv.tensors.cutting import segments
 from streamconv.tensors.evaluation import TILE, Evaluator
 
 # A hint between this process's threads: two that write one file wait for each other in the kernel.
 _being_written: set[str] = set()
 
-Piece = tuple[int, Tensor]  # a stretch, after the index of its extent in the window
+Piece = tuple[int, Tensor]  # a segment, after the index of its extent in the window
 
 
 class Filler:
@@ -43,7 +43,7 @@ class Filler:
         return self.window.draft in _being_written
 
     def pieces(self, skip: int, until: int) -> list[Piece]:
-        """The stretches in that range of the window."""
+        """The segments in that range of the window."""
         window, pieces = self.window, list[Piece]()
         start, stop = window.start + skip, min(window.start + until, window.stop)
         if start >= stop:
@@ -56,8 +56,8 @@ class Filler:
                 first, last = max(start - extent.offset, 0), min(stop, extent.end) - extent.offset
                 if last - first < tensor.nbytes:
                     tensor = flat_range(tensor, first // tensor.dtype.size, last // tensor.dtype.size)
-            for stretch in stretches(tensor):
-                pieces.append((n, stretch))
+            for segment in segments(tensor):
+                pieces.append((n, segment))
         return pieces
 
     def advance(self, evaluator: Evaluator, pieces: list[Piece], tile: int) -> None:
@@ -66,7 +66,9 @@ class Filler:
         extents, crcs, batch, size = self.window.extents, self.crcs, [], 0
         try:
             for n, tensor in pieces:
-                for data in evaluator.stream(self._sealed(extents[n], tensor) if extents[n].seals else tensor, tile):
+                for data in evaluator.stream(
+                    self._patched(extents[n], tensor) if extents[n].crc_patches else tensor, tile
+                ):
                     crcs[n] = crc32(data, crcs[n])
                     batch.append(data)
                     if (size := size + len(data)) >= TILE // 2:
@@ -80,10 +82,10 @@ class Filler:
         if self.writer:
             self.writer.write(buffers)
 
-    def _sealed(self, extent: Extent, part: Tensor) -> Tensor:
+    def _patched(self, extent: Extent, part: Tensor) -> Tensor:
         """`part` of the extent, with the checksums filled in."""
         data = bytearray(extent.literal_bytes)
-        for position, offset in extent.seals:
+        for position, offset in extent.crc_patches:
             crc = self.window.earlier_crcs.get(offset, 0)
             n = bisect_right(self.offsets, offset) - 1
             if n >= 0 and self.offsets[n] == offset:

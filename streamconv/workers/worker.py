@@ -18,7 +18,6 @@ from streamconv.storage.volumes import Receipt
 from streamconv.tensors import Tensor, arithmetic
 from streamconv.tensors.arrays import Arrays, TorchArrays
 from streamconv.tensors.evaluation import TILE, Evaluator
-from streamconv.tensors.reading import Reader
 from streamconv.workers.filling import Filler, Piece
 
 MOST_OPEN_FILES = 32  # on S3, each holds a part in memory
@@ -61,8 +60,8 @@ class Worker:
         """`device` is torch's name for it, or None for numpy."""
         memory, self.open_files = allowance.memory, allowance.open_files
         self.arrays = TorchArrays(device) if device else Arrays()
-        self.reader = Reader(self.arrays, memory * 3 // 4, copies)
-        self.evaluator = Evaluator(self.reader)
+        self.evaluator = Evaluator.within(self.arrays, memory * 3 // 4, copies)
+        self.reader = self.evaluator.reader
         self.step = memory // 6  # its source fits the reader's budget even where a cast makes it four times smaller
         self.tile = self.step if device else TILE
         self.stop = stop
@@ -147,7 +146,7 @@ class Worker:
 
 def _source_address(window: Window) -> tuple[str, int]:
     """Of the first stored bytes that it needs."""
-    views = (view for extent in window.extents for view in extent.tensor.views())
+    views = (view for extent in window.extents for view in extent.tensor.stored_views())
     return next(((view.file.url, view.offset) for view in views if view.file), ("", 0))
 
 

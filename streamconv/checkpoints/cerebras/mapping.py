@@ -4,9 +4,10 @@ import struct
 from typing import Any
 
 from streamconv.families.spellings import width_per_head
-from streamconv.model.architecture import EMBEDDING, Architecture, Role
-from streamconv.model.rules import Rule, Slot, bind
-from streamconv.model.settings import Config, Derived, Dialect, Key, unless_usual
+from streamconv.model.architecture import Architecture
+from streamconv.model.roles import EMBEDDING, Role
+from streamconv.model.rules import Rule, StoredTensor, bind
+from streamconv.model.settings import Config, Derived, Dialect, Fields, Key, unless_usual
 from streamconv.tensors import DType, Tensor, literal, zeros
 
 WEIGHTS, PARAMS, SECTION = "model.mdl", "params.yaml", "model"
@@ -16,7 +17,7 @@ CARRIED = ("initializer_range",)  # spelt alike on both sides, and no part of th
 STATED = {"embedding_layer_norm": False, "use_bias_in_output": False, "use_ff_layer1_dropout": False}
 
 
-def _read_kv_heads(params: Config, fields: Any) -> Any:
+def _read_kv_heads(params: Config, fields: Fields) -> Any:
     counts = {"aiayn_attention": fields.heads, "multiquery_attention": params.get(GROUPS, 1)}
     return counts[params.get("attention_module", "aiayn_attention")]
 
@@ -73,7 +74,7 @@ CEREBRAS = Dialect(
 )
 
 
-def slots(arch: Architecture, release: str) -> list[Slot]:
+def stored_tensors(arch: Architecture, release: str) -> list[StoredTensor]:
     layer = {
         "attention_norm": "norm1",
         **{f"attention.{part}": f"self_attn.proj_{part}_dense_layer" for part in "qkv"},
@@ -84,11 +85,11 @@ def slots(arch: Architecture, release: str) -> list[Slot]:
     }
     names = {module: f"transformer_decoder.layers.{{layer}}.{name}" for module, name in layer.items()} | {
         "embedding": "embedding_layer.word_embeddings",
-        "positions": "embedding_layer.position_embeddings" + ".embed" * (release != FIRST_RELEASE),
+        "positions": "embedding_layer.position_embeddings" + ("" if release == FIRST_RELEASE else ".embed"),
         "final_norm": "transformer_decoder.norm",
         "head": "lm_head",
     }
-    return bind([Rule(name, (module,)) for module, name in names.items()], arch.shapes(), "Cerebras")
+    return bind([Rule(name, (module,)) for module, name in names.items()], arch, "Cerebras")
 
 
 def implied(arch: Architecture, tensors: dict[Role, Tensor], release: str) -> dict[str, tuple[Tensor, str]]:
@@ -100,7 +101,9 @@ def implied(arch: Architecture, tensors: dict[Role, Tensor], release: str) -> di
         holder = "relative_pe_helper" if release == FIRST_RELEASE else "embedding_layer.position_embed_helper"
         found[f"{holder}.slopes"] = alibi_slopes(arch.heads), "ALiBi's fixed slopes"
     if release == FIRST_RELEASE and arch.norm == "layer_without_bias":  # that release keeps a frozen bias
-        norms = [slot.name(param="bias") for slot in slots(arch, release) if slot.role.module.endswith("norm")]
+        norms = [
+            stored.name(param="bias") for stored in stored_tensors(arch, release) if stored.role.module.endswith("norm")
+        ]
         nothing = zeros((arch.hidden,), tensors[Role("final_norm")].dtype)
         found |= dict.fromkeys([*norms, "ln_f.bias"], (nothing, "zero, as biasless-layernorm says"))
     return found

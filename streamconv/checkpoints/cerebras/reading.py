@@ -5,17 +5,19 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.cerebras.mapping import CARRIED, CEREBRAS, FIRST_RELEASE, SECTION, implied, slots
+from streamconv.checkpoints.cerebras.mapping import CARRIED, CEREBRAS, FIRST_RELEASE, SECTION, implied, stored_tensors
+from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
+from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import shards
-from streamconv.checkpoints.locating import CONFIG, Checkpoint
 from streamconv.containers.documents import read_yaml
 from streamconv.errors import RefusedError, some
 from streamconv.families.mpt import MPT
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.ledger import Ledger
-from streamconv.model.model import Model, require_expressible, stand_ins
+from streamconv.model.model import Model, stand_ins
 from streamconv.model.settings import describe, flattened
+from streamconv.operations.cast import cast
 from streamconv.storage import File
 from streamconv.tensors import Tensor
 
@@ -28,7 +30,7 @@ class Params(Struct, frozen=True):
     document: dict[str, Any]
 
 
-def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
+def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
     file = _the_one(checkpoint, (".yaml", ".yml"), "Give --source-config FILE with the YAML that it was trained with.")
     document = read_yaml(file)
     if not isinstance(params := document.get(SECTION), dict):
@@ -39,21 +41,21 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     if job.config_only:
         tensors = stand_ins(arch)
     else:
-        stored = _tensors(_the_one(checkpoint, (".mdl",), "Give the path of the one to convert as SRC."), ledger)
-        ledger.enter(stored, lambda name: name.removeprefix(f"{SECTION}."))  # a trainer wraps the model once more
-        release = FIRST_RELEASE if any(name in ledger.stored_names for name in OLDER_NAMES) else release
-        tensors = {slot.role: ledger.take(slot.name(), slot.shape) for slot in slots(arch, release)}
+        inventory = ledger.inventory
+        found = _tensors(_the_one(checkpoint, (".mdl",), "Give the path of the one to convert as SRC."), ledger)
+        inventory.enter(found, lambda name: name.removeprefix(f"{SECTION}."))  # a trainer wraps the model once more
+        release = FIRST_RELEASE if any(name in inventory.stored_names for name in OLDER_NAMES) else release
+        tensors = {stored.role: inventory.take(stored.name(), stored.shape) for stored in stored_tensors(arch, release)}
         for name, (expected, meaning) in implied(arch, tensors, release).items():
-            if name in ledger.stock:
-                found = ledger.take(name, expected.shape)
+            if name in inventory.unclaimed:
                 problem = f"{name} is not {meaning}, and MPT has no place for it. To lose it, give --drop '*{name}'."
-                ledger.require_equal(expected.cast(found.dtype), found, problem)
-        ledger.close_stock(f"the model in {file.name}")
+                inventory.take_copy(name, cast(expected, inventory.unclaimed[name].dtype), problem)
+        inventory.close(f"the model in {file.name}")
     return Model(
         format=release,
         architecture=arch,
         tensors=tensors,
-        config=_config(arch, params, checkpoint, job),
+        config=_config(arch, params, checkpoint, needs),
         files=companions.travelling(checkpoint),
         native=Params(document),
     )
@@ -78,7 +80,7 @@ def _tensors(file: File, ledger: Ledger) -> dict[str, Tensor]:
     return tensors
 
 
-def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, job: Job) -> dict[str, Any] | None:
+def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, needs: Needs) -> dict[str, Any] | None:
     """The config that travelled with the weights, if it still holds; or else one made from the YAML."""
     if (config := companions.read_config(checkpoint)) is not None:
         other = MPT.dialect.read({**flattened(MPT.config(arch)), **flattened(config)}, CONFIG)
@@ -91,8 +93,8 @@ def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, 
                 )
             )
         return config
-    if job.to == "hf":
-        require_expressible(arch, MPT.dialect, "MPT", CEREBRAS)
+    if needs.tensors == "by name":
+        MPT.dialect.require_expressible(arch, "MPT", CEREBRAS)
     elif MPT.dialect.cannot_express(arch):
         return None
     return MPT.config(arch) | {key: params[key] for key in CARRIED if isinstance(params.get(key), float)}

@@ -5,7 +5,6 @@ from typing import Any
 import yaml
 
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.catalogue import Written
 from streamconv.checkpoints.cerebras.mapping import (
     CARRIED,
     CEREBRAS,
@@ -15,20 +14,23 @@ from streamconv.checkpoints.cerebras.mapping import (
     STATED,
     WEIGHTS,
     implied,
-    slots,
+    stored_tensors,
 )
 from streamconv.checkpoints.cerebras.reading import Params
+from streamconv.checkpoints.format import Written
 from streamconv.errors import some
 from streamconv.families.mpt import MPT
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
-from streamconv.model.model import Model, require_expressible
+from streamconv.model.model import Model
+from streamconv.model.rules import state_dict
 from streamconv.plans import OutputFile
+from streamconv.transforms.vocabulary import with_vocab_rows
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
-    require_expressible(model.arch, CEREBRAS, "Cerebras", MPT.dialect)
-    model = model.with_vocab_rows(model.arch.vocab, ledger)
+    CEREBRAS.require_expressible(model.arch, "Cerebras", MPT.dialect)
+    model = with_vocab_rows(model, model.arch.vocab, ledger)
     if isinstance(model.native, Params):
         document = _for_release(model.native.document, job.to, ledger)
     else:
@@ -40,7 +42,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         return Written(files, PARAMS, {})
     from streamconv.containers import hdf5
 
-    tensors = {slot.name(): slot.pack(model.tensors) for slot in slots(model.arch, job.to)}
+    tensors = state_dict(stored_tensors(model.arch, job.to), model.tensors)
     tensors |= {name: tensor for name, (tensor, _) in implied(model.arch, model.tensors, job.to).items()}
     files += [OutputFile(WEIGHTS, hdf5.lay_out(SECTION, tensors)), *companions.output_files(model, model.config)]
     advice = (
@@ -52,7 +54,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
 
 
 def _for_release(document: dict[str, Any], release: str, ledger: Ledger) -> dict[str, Any]:
-    """Release 2.1 renamed the choice of a 16-bit type, and moved the precision level to the run's section."""
+    """The YAML as that release spells it. 2.1 renamed the choice of a 16-bit type, and moved the precision level."""
     params, run = dict(document[SECTION]), dict(document.get("runconfig") or {})
     if release == FIRST_RELEASE:
         params["use_position_embedding"] = True

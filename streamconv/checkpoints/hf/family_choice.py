@@ -1,32 +1,31 @@
 """Which family a config, or an architecture without one, belongs to."""
 
-import os
+import functools
+import math
 import runpy
+from pathlib import Path
 from typing import Any
 
 from streamconv.errors import RefusedError
 from streamconv.families import FAMILIES
 from streamconv.job import Job
-from streamconv.model.architecture import Architecture
+from streamconv.model.architecture import Architecture, defaults
+from streamconv.model.block import Kinds
 from streamconv.model.family import Family
+from streamconv.model.ledger import Ledger
 from streamconv.model.settings import describe
+
+# Where a user's own family ranks among those that ship: behind the first release's, and before any that came later.
+USERS_RANK = (0, 1, math.inf)
 
 
 def known(job: Job) -> dict[str, Family]:
-    """A family file is the user's own code, and runs on the driver alone."""
-    if not job.family:
-        return FAMILIES
-    try:
-        defined = runpy.run_path(os.path.expanduser(job.family)).values()
-    except Exception as error:
-        raise RefusedError(f"--family {job.family} cannot be loaded ({type(error).__name__}: {error}).") from None
-    own = {f.model_type: f for f in defined if isinstance(f, Family) and f is not FAMILIES.get(f.model_type)}
-    if not own:
-        raise RefusedError(f"--family {job.family} defines no Family. See docs/adding-a-family.md.")
-    for family in own.values():
-        if unknown := family.settings.keys() - set(Architecture.__struct_fields__):
-            raise RefusedError(f"--family {job.family} has settings for {sorted(unknown)}, which are no fields.")
-    return FAMILIES | own
+    return FAMILIES | _own(job)
+
+
+def own_kinds(job: Job) -> Kinds:
+    """The blocks that the user's families bring."""
+    return tuple(dict.fromkeys(kind for family in _own(job).values() for kind in family.blocks))
 
 
 def of_config(config: dict[str, Any] | None, job: Job) -> Family | None:
@@ -47,25 +46,85 @@ def required(config: dict[str, Any] | None, job: Job) -> Family:
     )
 
 
-def of_architecture(arch: Architecture, job: Job) -> Family:
-    """A variant that fits only by leaving out what sets it apart (Mistral without a window) gives way to its parent."""
-    families = {name: f for name, f in known(job).items() if ("experts" in f.settings) == bool(arch.expert_layers)}
+def of_architecture(arch: Architecture, job: Job, ledger: Ledger) -> Family:
+    """Of the families that fit, the one that shipped first: adding a family never changes what a job does.
+
+    A variant that fits only by leaving out what sets it apart (Mistral without a window) gives way to its parent.
+    """
+    families = {name: f for name, f in known(job).items() if ("experts" in f.settings) == arch.has_experts}
     lost = {name: family.dialect.cannot_express(arch) for name, family in families.items()}
-    fitting = [name for name, fields in lost.items() if not fields]
+    fitting = [families[name] for name, fields in lost.items() if not fields]
     if job.hf_class:
-        fitting = [name for name in fitting if families[name].class_named(job.hf_class)] or fitting
-    fitting = [name for name in fitting if not set(families[name].ancestors) & set(fitting)]
-    if len(fitting) == 1:
-        return families[fitting[0]]
-    if fitting:
-        classes = " or ".join(families[name].architecture for name in fitting)
+        fitting = [family for family in fitting if family.class_named(job.hf_class)] or fitting
+    if not fitting:
+        nearest = min(lost, key=lambda name: len(lost[name]))
+        fields = "; ".join(f"{field} ({describe(arch, field)})" for field in lost[nearest])
         raise RefusedError(
-            f"The source does not say its model_type, and {' and '.join(fitting)} both fit. "
-            f"Give --hf-config with the model's folder, or --hf-class {classes}."
+            f"No Hugging Face family fits this model. The nearest, {nearest}, cannot express its {fields}. "
+            "Give --family FILE: see docs/adding-a-family.md."
         )
-    nearest = min(lost, key=lambda name: len(lost[name]))
-    fields = "; ".join(f"{field} ({describe(arch, field)})" for field in lost[nearest])
-    raise RefusedError(
-        f"No Hugging Face family fits this model. The nearest, {nearest}, cannot express its {fields}. "
-        "Give --family FILE: see docs/adding-a-family.md."
-    )
+    oldest = [family for family in fitting if _rank(family) == min(map(_rank, fitting))]
+    first, *others = [
+        f for f in oldest if not any(other.model_type in f.ancestors for other in oldest if other is not f)
+    ]
+    if others:
+        raise RefusedError(
+            f"The source does not say its model_type, and {' and '.join(f.model_type for f in (first, *others))} fit. "
+            "Give --hf-config with the model's folder, "
+            f"or --hf-class {' or '.join(f.architecture for f in (first, *others))}."
+        )
+    for family in [family for family in fitting if family is not first and family.model_type in _own(job)]:
+        ledger.notes.append(
+            f"The source does not say its model_type, and is written as {first.model_type}. "
+            f"For {family.model_type}, which fits too, give --hf-class {family.architecture}."
+        )
+    return first
+
+
+def _rank(family: Family) -> tuple[float, ...]:
+    """A user's family that takes the place of one that ships has its rank."""
+    shipped = FAMILIES.get(family.model_type)
+    return shipped.since if shipped and shipped.since else USERS_RANK
+
+
+def _own(job: Job) -> dict[str, Family]:
+    if not job.family:
+        return {}
+    if isinstance(job.family, Family):
+        return _checked([job.family], "The family")
+    if not isinstance(job.family, str):
+        raise RefusedError(f"family cannot be {job.family!r:.80}. Give a Family, or the path of a file that has one.")
+    try:
+        path = Path(job.family).expanduser().absolute()
+        defined = _run(path, path.read_bytes())
+    except Exception as error:
+        raise RefusedError(f"--family {job.family} cannot be loaded ({type(error).__name__}: {error}).") from None
+    if not defined:
+        raise RefusedError(f"--family {job.family} defines no Family. See docs/adding-a-family.md.")
+    return _checked(defined, f"--family {job.family}")
+
+
+@functools.lru_cache(8)
+def _run(path: Path, code: bytes) -> list[Family]:
+    """The user's own code, which runs once for as long as it is unchanged, so that its classes stay the same."""
+    values = runpy.run_path(str(path)).values()
+    return [value for value in values if isinstance(value, Family) and value is not FAMILIES.get(value.model_type)]
+
+
+def _checked(families: list[Family], source: str) -> dict[str, Family]:
+    for family in families:
+        for kind in family.blocks:
+            if not hasattr(kind, "POSITION") or kind.TYPES.keys() - defaults(kind).keys() - {"ffn"}:
+                raise RefusedError(
+                    f"{source} has the block {kind.__name__}. Give it a POSITION, and each setting a default."
+                )
+        try:
+            fields = family.dialect.architecture_class.__struct_fields__
+        except ValueError as error:
+            raise RefusedError(f"In {source[0].lower()}{source[1:]}, {error}.") from None
+        if unknown := family.settings.keys() - set(fields):
+            raise RefusedError(
+                f"{source} has settings for {sorted(unknown)}, which are no fields. "
+                "If they are those of a block of your own, list it in `blocks`."
+            )
+    return {family.model_type: family for family in families}

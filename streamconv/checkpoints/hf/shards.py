@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.containers import safetensors, torch_save
 from streamconv.containers.damage import parsing
 from streamconv.containers.documents import read_json

@@ -4,18 +4,20 @@ import math
 from typing import Any
 
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.catalogue import Written
+from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.locating import CONFIG
 from streamconv.containers import safetensors
 from streamconv.containers.documents import json_bytes
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, with_dtype
-from streamconv.model.rules import bind
+from streamconv.model.rules import bind, state_dict
 from streamconv.plans import OutputFile
 from streamconv.tensors import Tensor
+from streamconv.transforms.positions import with_position_padding
+from streamconv.transforms.vocabulary import with_vocab_rows
 
 MAX_SHARD_SIZE = 5 * 10**9
 # A file takes one writer at a time. So by default, what is over a gigabyte is cut into even shards, at least four.
@@ -25,12 +27,12 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
     config: dict[str, Any] | None
-    if model.is_opaque:
+    if not model.tensors:
         if job.hf_class:
             raise RefusedError(
                 "--hf-class means nothing here: the tensors of this source keep their names. Leave it out."
             )
-        tensors, config = {str(role): tensor for role, tensor in model.tensors.items()}, model.config
+        tensors, config = model.carried, model.config
     else:
         tensors, config = _named(model, job, ledger)
         config = config if job.config_only else with_dtype(config, model.dtype)
@@ -45,7 +47,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
 
 
 def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFile]:
-    """The index, if there is one, is last. A tensor above the limit has a shard to itself."""
+    """The shards, and then their index if there are several. A tensor above the limit has a shard to itself."""
     total = sum(tensor.nbytes for tensor in tensors.values())
     enough = total / FEWEST_SHARDS if limit is None and total > LARGEST_SINGLE_FILE else math.inf
     shards: list[dict[str, Tensor]] = [{}]
@@ -69,7 +71,7 @@ def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFil
 
 def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if model.config is None:
-        family = family_choice.of_architecture(model.arch, job)
+        family = family_choice.of_architecture(model.arch, job, ledger)
         config = family.config(model.arch)
     else:
         family, config = family_choice.required(model.config, job), model.config
@@ -83,11 +85,11 @@ def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], d
     if is_headless and not model.arch.tied:
         raise RefusedError(f"{job.hf_class} has no place for this model's own head. Choose {family.architecture}.")
     base = "" if is_headless else family.base
-    model = model.with_vocab_rows(model.arch.vocab, ledger)
-    model = model.with_position_padding(family.settings.get("position_padding", 0), ledger)
-    slots = bind(family.forms(base)[0], model.arch.shapes(), f"The family {family.model_type}")
-    tensors = {slot.name(): slot.pack(model.tensors) for slot in slots}
+    model = with_vocab_rows(model, model.arch.vocab, ledger)
+    padding = family.settings.get("position_padding", 0)
+    model = with_position_padding(model, padding if isinstance(padding, int) else 0, ledger)
+    tensors = state_dict(bind(family.forms(base)[0], model.arch, f"The family {family.model_type}"), model.tensors)
     tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
     named = config.get("architectures")
     is_named = isinstance(named, list) and [family.class_named(name) for name in named] == [chosen]
-    return tensors, config if is_named else config | {"architectures": [chosen]}
+    return tensors | model.carried, config if is_named else config | {"architectures": [chosen]}

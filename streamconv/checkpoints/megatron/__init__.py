@@ -1,1 +1,42 @@
-"""Megatron's three checkpoint formats: a file for each rank, torch_dist, and the legacy model's."""
+"""Megatron's three formats, which share a tracker file and a folder for each iteration."""
+
+from streamconv.checkpoints.format import Format, Needs, families_proved_in
+from streamconv.checkpoints.megatron.iterations import detect
+
+__all__ = ["FORMATS", "detect"]
+
+_PARALLEL = ("tp", "pp", "dp", "vocab_multiple", "extra_vocab")
+_CORE = (*_PARALLEL, "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers", "megatron_impl", "experts")
+_LOADED = "loaded strictly by megatron-core, logits compared with transformers"
+FORMATS = (
+    Format(
+        name="megatron",
+        description="Megatron Core, a file for each rank",
+        proof=_LOADED,
+        families=families_proved_in("megatron"),
+        reader="megatron.reading",
+        writer="megatron.write_ranks",
+        options=_CORE,
+        needs=Needs(target="megatron", training_state="refused"),
+    ),
+    Format(
+        name="megatron-dist",
+        description="Megatron Core torch_dist, which loads at any layout",
+        proof=_LOADED,
+        families=families_proved_in("megatron-dist"),
+        reader="megatron.reading",
+        writer="megatron.write_dist",
+        options=_CORE,
+        needs=Needs(target="megatron-dist", training_state="carried"),
+    ),
+    Format(
+        name="megatron-legacy",
+        description="Megatron's former GPT model, as Pai-Megatron-Patch loads it",
+        proof="compared with the output of Pai's converter; no release of the model runs on a CPU",
+        families=families_proved_in("megatron-legacy"),
+        reader="megatron.reading",
+        writer="megatron.write_legacy",
+        options=_PARALLEL,
+        needs=Needs(target="megatron-legacy", training_state="refused"),
+    ),
+)

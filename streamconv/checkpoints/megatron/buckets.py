@@ -1,6 +1,5 @@
 """The distributed optimizer's flat buffers, which hold parameters in the order of their modules and store no names."""
 
-import re
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
@@ -8,34 +7,20 @@ from typing import NamedTuple
 from streamconv.tensors import Shape, Tensor
 
 PARAMETER_ALIGNMENT = 64
-# Sibling modules in the order that Megatron creates them. Transformer Engine registers a linear's fused norm first,
-# then its weight, then its bias; a grouped linear goes expert by expert.
-MODULES = """
-    embedding word_embeddings position_embeddings decoder mtp layers enorm hnorm eh_proj transformer_layer
-    mtp_model_layer input_layernorm self_attention linear_proj linear_qkv linear_q_proj linear_q_down_proj
-    linear_q_up_proj linear_kv_down_proj linear_kv_up_proj q_layernorm k_layernorm kv_layernorm pre_mlp_layernorm mlp
-    router experts local_experts shared_experts gate_weight linear_fc1 linear_fc2 final_layernorm output_layer
-    layer_norm_weight layer_norm_bias weight bias
-""".split()  # noqa: SIM905
 
 
 class Parameter(NamedTuple):
-    """`is_shared`: an embedding that two stages hold, which has a bucket to itself."""
+    """One that a rank trains. `order` sorts those of a virtual stage as `named_parameters()` gives them.
 
-    chunk: str
+    `is_shared`: an embedding that two stages hold, which has a bucket to itself.
+    """
+
+    model: str
     name: str
     shape: Shape
+    order: tuple[int, ...]
     is_expert: bool
     is_shared: bool
-
-
-def creation_order(parameter: Parameter) -> list[tuple[int, int]]:
-    """A sort key that gives the order of `named_parameters()` within a chunk."""
-    order = []
-    for part in parameter.name.split("."):
-        word, number = re.fullmatch(r"(weight|bias|)(\d+)|.*", part).groups()  # type: ignore[union-attr]
-        order.append((int(number) + 1, MODULES.index(word or "layers")) if number else (0, MODULES.index(part)))
-    return order
 
 
 def bucket_sizes(parameters: Sequence[Parameter], limit: int | None) -> list[int]:

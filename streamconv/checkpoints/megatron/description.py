@@ -7,15 +7,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.checkpoints import companions
+from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
+from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import family_choice, quantised
-from streamconv.checkpoints.locating import CONFIG, Checkpoint
-from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3, MEGATRON, Args
+from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3, dialect_for, dialect_of
 from streamconv.containers.damage import parsing
 from streamconv.containers.documents import read_yaml
 from streamconv.containers.pickles import Global, Record
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
+from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.model.settings import describe
 from streamconv.storage import File
@@ -69,12 +71,12 @@ def saved_args(common: dict[str, Any]) -> Args:
 
 
 def architecture(
-    args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, ledger: Ledger
+    args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger
 ) -> tuple[Architecture, Args, dict[str, Any] | None]:
-    """Also returns the args, completed from run_config.yaml, and the Hugging Face config."""
+    """The architecture, the args as run_config.yaml completes them, and the Hugging Face config."""
     config = quantised.without_scheme(companions.read_config(checkpoint), ledger)
     family = family_choice.of_config(config, job)
-    if config is not None and job.to == "hf":
+    if config is not None and needs.tensors == "by name":
         family = family_choice.required(config, job)
     by_config = family.dialect.read(config, CONFIG) if family and config else None
     beside = {}
@@ -88,8 +90,12 @@ def architecture(
         if absent := [key for key in ESSENTIAL if given.get(key) is None]:
             if by_config is None:
                 raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
-            given = MEGATRON.write(by_config) | {key: value for key, value in given.items() if value is not None}
-        readings[where] = MEGATRON.read(given | {"vocab_size": vocab or vocab_rows}, where)
+            given = dialect_for(by_config).write(by_config) | {
+                key: value for key, value in given.items() if value is not None
+            }
+        readings[where] = dialect_of(given, family_choice.own_kinds(job)).read(
+            given | {"vocab_size": vocab or vocab_rows}, where
+        )
     if not vocab:
         ledger.notes.append(
             f"The args have no vocab_size, so all {vocab_rows:,} rows count as tokens. --hf-config trims them."
@@ -102,13 +108,14 @@ def architecture(
             arch = readings[first]
         if by_config.prediction_layers and not arch.prediction_layers:
             by_config = replace(by_config, prediction_layers=0)
-            config = config | {family.dialect.label("prediction_layers"): 0}
-            ledger.notes.append(
-                "The config announces multi-token prediction layers. This run has none, so it now says 0."
-            )
+            if (key := family.dialect.label("prediction_layers")) in config:
+                config = config | {key: 0}
+                ledger.notes.append(
+                    "The config announces multi-token prediction layers. This run has none, so it now says 0."
+                )
         readings[CONFIG] = by_config
     problems = [
-        f"{MEGATRON.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} "
+        f"{dialect_for(arch).label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} "
         f"in {where}. Are they of one model?"
         for where, other in readings.items()
         for field in arch.differences(other)
@@ -142,7 +149,7 @@ def _with_new_names(args: Args) -> Args:
 
 
 def _run_config(file: File, is_vouched_for: bool) -> Args:
-    """Megatron-LM nests the transformer's settings within the model's; Megatron-Bridge has them side by side."""
+    """As args. Megatron-LM nests the transformer's settings within the model's; Bridge has them side by side."""
     document = read_yaml(file)
     with parsing(file, "Megatron run config"):
         builder = document["model"].get("_target_", "GPTModelConfig").rpartition(".")[2]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from streamconv.checkpoints.megatron.layout import SIZE_ARGS
-from streamconv.checkpoints.megatron.settings import ACTIVATION, LATENT_BETAS, PLAIN_QUERIES, Args
+from streamconv.checkpoints.megatron.settings import ACTIVATION
+from streamconv.model.block import Args
 from streamconv.model.model import Model
 from streamconv.plans import OutputFile
 
@@ -33,8 +34,6 @@ SWITCHED_OFF = {
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several
-BY_LAUNCHER = {ACTIVATION: "the activation {!r}", PLAIN_QUERIES: "latent attention without a query norm"}
-BY_LAUNCHER |= {key: f"YaRN's {key}" for key in LATENT_BETAS}
 TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
 # What a source run set of these goes on, though no other format has them.
 OF_THE_RUN: tuple[str, ...] = ("fp32_residual_connection", "moe_router_load_balancing_type", "moe_z_loss_coeff")
@@ -56,23 +55,27 @@ NEEDS_LAUNCHER = (
 )
 
 
-def files(model: Model, args: Args, own: Args, is_legacy: bool) -> tuple[list[OutputFile], str]:
-    """`own` are the args that describe the output, and `args` has the source run's too. Also gives the advice."""
+def files(model: Model, args: Args, own: Args) -> tuple[list[OutputFile], str]:
+    """The flags file, the launcher if it is needed, and the advice for the summary.
+
+    `own` are the args that describe the output, and `args` has the source run's too.
+    """
     settings = {key: value for key, value in own.items() if key not in NO_FLAG}
-    if is_legacy:
-        settings |= {"use_legacy_models": True, "transformer_impl": "local"}
     lines = [line for key, value in (settings | _run_settings(model, args)).items() if (line := _flag(key, value))]
-    if not model.arch.expert_layers:
+    if not model.arch.has_experts:
         lines = [line for line in lines if not line.startswith(("--moe", "--expert"))]
     elif not own["moe_grouped_gemm"] and own["transformer_impl"] != "local":
         lines.append("--no-moe-grouped-gemm  # before megatron-core 0.21 this is the default, and no flag")
     lines += _tokenizer(model, args)
-    lacking = [text.format(own[key]) for key, text in BY_LAUNCHER.items() if key in own]
+    by_launcher = {ACTIVATION: "the activation {!r}"}
+    for block in model.arch.used:
+        by_launcher |= block.BY_LAUNCHER
+    lacking = [text.format(own[key]) for key, text in by_launcher.items() if key in own]
     what = " or ".join(lacking)
     header = HEADER.format(
         flags=FLAGS,
-        launcher=f'"$CHECKPOINT/{LAUNCHER}" ' * bool(lacking),
-        remark=NEEDS_LAUNCHER.format(what=what) * bool(lacking),
+        launcher=f'"$CHECKPOINT/{LAUNCHER}" ' if lacking else "",
+        remark=NEEDS_LAUNCHER.format(what=what) if lacking else "",
     )
     text = header + "".join(f"  {line}\n" for line in lines) + ")\n"
     written = [OutputFile.of(FLAGS, text.encode(errors="backslashreplace"))]
@@ -91,12 +94,8 @@ def _run_settings(model: Model, args: Args) -> Args:
         "micro_batch_size": args.get("micro_batch_size") or 1,
         "use_distributed_optimizer": bool(model.states and args.get("use_distributed_optimizer")),
     }
-    if arch.expert_layers:
-        settings |= {
-            "moe_token_dispatcher_type": args.get("moe_token_dispatcher_type") or "alltoall",
-            "moe_router_dtype": args.get("moe_router_dtype", "fp32" if arch.router_bias else None),
-            "sequence_parallel": args[SIZE_ARGS["tp"]] > 1 and args["transformer_impl"] != "local",
-        }
+    for block in arch.used:
+        settings |= block.launch_args(arch, args)
     return settings
 
 
@@ -112,7 +111,9 @@ def _tokenizer(model: Model, args: Args) -> list[str]:
 def _flag(key: str, value: Any) -> str:
     flag = "--" + SPELT.get(key, key).replace("_", "-")
     if value is None or isinstance(value, bool):
-        return SWITCHED_OFF.get(key, "") * (value is False) if key in SWITCHED_OFF else flag * bool(value)
+        if key in SWITCHED_OFF:
+            return SWITCHED_OFF[key] if value is False else ""
+        return flag if value else ""
     if isinstance(value, list) and key not in PATTERNS:
         return shlex.join([flag, *map(str, value)])
     text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamconv.errors import some
-from streamconv.model.architecture import Role
+from streamconv.model.roles import Role
 from streamconv.plans import flat_range
 from streamconv.storage import File, read_many
 from streamconv.tensors import DType, Tensor, View, arithmetic
@@ -85,16 +85,22 @@ def _chosen(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> l
     return samples
 
 
+def _elements(tensor: Tensor, start: int, length: int) -> Tensor:
+    """So many from that flat position on, but within one matrix."""
+    while len(tensor.shape) > 2:
+        index, start = divmod(start, tensor.numel // tensor.shape[0])
+        tensor = tensor.select(index)
+    return flat_range(tensor, start, min(start + length, tensor.numel))
+
+
 def _spread(weight: Tensor, master: Tensor) -> Iterator[Sample]:
     """About two for each stored chunk, over the rows and the columns."""
     count = min(2 * max(len(list(side.views())) for side in (weight, master)), 128)
-    rows, width = weight.shape[0], weight.numel // weight.shape[0]
+    rows, width = weight.numel // weight.shape[-1], weight.shape[-1]
     for n in range(count):
         start, length = n * rows // count * width + int(n * GOLDEN % 1 * width), LONGEST
         while length >= SHORTEST:
-            parts = [
-                list(flat_range(side, start, min(start + length, side.numel)).views()) for side in (weight, master)
-            ]
+            parts = [list(_elements(side, start, length).views()) for side in (weight, master)]
             if all(len(views) == 1 and views[0].is_contiguous and views[0].file for views in parts):
                 yield Sample(parts[0][0], parts[1][0])
                 break

@@ -7,16 +7,20 @@ from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
+from streamconv.blocks import prediction
 from streamconv.checkpoints.megatron import buckets, names
 from streamconv.checkpoints.megatron.buckets import Parameter
+from streamconv.checkpoints.megatron.dist_keys import DistKey
+from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.layout import Layout, Rank
-from streamconv.checkpoints.megatron.placement import Place, Placement
-from streamconv.checkpoints.megatron.rank_files import DISTRIBUTED_OPTIMIZER, RankFiles
-from streamconv.checkpoints.megatron.settings import Args
-from streamconv.checkpoints.megatron.sharded import Cell, Sharded
+from streamconv.checkpoints.megatron.names import Named
+from streamconv.checkpoints.megatron.placement import Placement, RankKey
+from streamconv.checkpoints.megatron.rank_reading import DISTRIBUTED_OPTIMIZER, RankFiles
 from streamconv.containers import torch_save
-from streamconv.model.architecture import EMBEDDING, Architecture, Role
-from streamconv.model.rules import Slot
+from streamconv.model.architecture import Architecture
+from streamconv.model.block import Args, Position
+from streamconv.model.roles import EMBEDDING, Role
+from streamconv.model.rules import StoredTensor
 from streamconv.tensors import Tensor
 
 MASTER, PLAIN_MASTER, MOMENTS = "param", "fp32_param", ("exp_avg", "exp_avg_sq")
@@ -25,7 +29,7 @@ BUCKET_KEY = re.compile(
 )
 
 States = dict[str, dict[Role, Tensor]]
-# By the kind of state, what a rank holds under a chunk's key and a parameter's name.
+# By the kind of state, what a rank holds under a virtual stage's key and a parameter's name.
 Local = dict[str, dict[tuple[Rank, str, str], Tensor]]
 
 
@@ -36,21 +40,21 @@ def chained(saved: Any) -> list[Any]:
     return saved if isinstance(saved, list) else [saved]
 
 
-def of_rank_files(stored: RankFiles, args: Args) -> tuple[States, list[Any]]:
-    """Also gives each optimizer's small state. Raises ValueError, or a lookup error, if the state does not fit."""
-    placement, local = stored.placement, defaultdict[str, Any](dict)
+def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
+    """The state, and each optimizer's small state. Raises ValueError, or a lookup error, if the state does not fit."""
+    placement, local = saved.placement, defaultdict[str, Any](dict)
     expected = _parameters(placement)
-    for rank in stored.layout.ranks():
-        parts = chained(stored.state(rank)["optimizer"])
-        by_place = {(p.chunk, p.name): p for p in expected[rank]}
+    for rank in saved.layout.ranks():
+        parts = chained(saved.state(rank)["optimizer"])
+        by_place = {(p.model, p.name): p for p in expected[rank]}
         in_order = [
             by_place[key, name]
-            for (at, key), chunk in stored.chunks.items()
+            for (at, key), model in saved.models.items()
             if at == rank
-            for name in chunk
+            for name in model
             if (key, name) in by_place
         ]
-        flat = stored.checkpoint.files.get(f"{stored.layout.folder(rank)}/{DISTRIBUTED_OPTIMIZER}")
+        flat = saved.checkpoint.files.get(f"{saved.layout.folder(rank)}/{DISTRIBUTED_OPTIMIZER}")
         buffers = torch_save.load(flat) if flat else None
         buffers = [buffers] if isinstance(buffers, dict) else buffers
         for number, part in enumerate(parts):
@@ -59,33 +63,35 @@ def of_rank_files(stored: RankFiles, args: Args) -> tuple[States, list[Any]]:
                 continue
             found = _coalesced(mine, buffers[number], rank, in_order, args) if buffers else _plain(mine, part, args)
             for kind, parameter, tensor in found:
-                local[kind][rank, parameter.chunk, parameter.name] = tensor
-    stages = [chained(stored.state(rank)["optimizer"]) for rank in stored.layout.ranks()]
+                local[kind][rank, parameter.model, parameter.name] = tensor
+    stages = [chained(saved.state(rank)["optimizer"]) for rank in saved.layout.ranks()]
     return _gathered(placement, local), [next(filter(None, parts), None) for parts in zip(*stages, strict=True)]
 
 
-def of_sharded(
-    stored: Sharded, arch: Architecture, layout: Layout, only_masters: bool = False
+def of_dist_files(
+    saved: DistFiles, arch: Architecture, layout: Layout, only_masters: bool = False
 ) -> tuple[States, list[Any]]:
-    index, parts = stored.index, chained(stored.common["optimizer"])
+    index, parts = saved.index, chained(saved.common["optimizer"])
     unwanted = MOMENTS if only_masters else ()
     if not any(BUCKET_KEY.fullmatch(key) for key in index.shapes):
         prefixes = {m[0] for key in index.shapes if (m := re.match(r"(chained_\d\.)?optimizer\.state\.\w+\.", key))}
         states = {}
         for kind in {prefix.split(".")[-2] for prefix in prefixes}.difference(unwanted):
 
-            def fetch(cell: Cell, kind: str = kind) -> Tensor | None:
-                keys = [prefix + key for prefix in prefixes if prefix.endswith(f".{kind}.") for key in cell.keys]
+            def fetch(dist_key: DistKey, kind: str = kind) -> Tensor | None:
+                keys = [
+                    prefix + key for prefix in prefixes if prefix.endswith(f".{kind}.") for key in dist_key.spellings
+                ]
                 key = next((key for key in sorted(keys) if key in index.shapes), None)
-                if key and index.shapes[key][0] != cell.stack + cell.slot.shape:
+                if key and index.shapes[key][0] != dist_key.shape:
                     raise ValueError(f"{key} has another shape than its weight")
                 return index.tensor(key) if key else None
 
-            states[kind] = stored.gather(arch, fetch)
+            states[kind] = saved.gather(arch, fetch)
         return states, parts
-    if not layout.blocks:
+    if not layout.stage_layers:
         raise ValueError("the args do not say which layers each stage had")
-    placement, local = Placement(arch, layout, stored.vocab_rows), defaultdict[str, Any](dict)
+    placement, local = Placement(arch.having(vocab=saved.vocab_rows), layout), defaultdict[str, Any](dict)
     keys: dict[tuple[int, int], dict[str, dict[int, dict[int, str]]]] = defaultdict(dict)
     for key in index.shapes:
         if (found := BUCKET_KEY.fullmatch(key)) and found[5] not in unwanted:
@@ -93,56 +99,76 @@ def of_sharded(
             keys[number, group].setdefault(found[5], {}).setdefault(buffer, {})[bucket] = key
     for rank, parameters in _parameters(placement).items():
         parameters = [p for p in parameters if names.PREDICTION_BODIES[1] not in p.name]
-        parameters.sort(key=lambda p: (len(p.chunk), p.chunk, buckets.creation_order(p)))
+        parameters.sort(key=lambda p: (len(p.model), p.model, p.order))
         groups = rank.pp * layout.tp + rank.tp, (rank.pp * layout.ep + rank.ep) * layout.etp + rank.tp % layout.etp
         for number, group in enumerate(groups[: len(parts)]):
-            chunks = _by_chunk([p for p in parameters if len(parts) == 1 or p.is_expert == bool(number)])
+            stages = _by_virtual_stage([p for p in parameters if len(parts) == 1 or p.is_expert == bool(number)])
             for kind, buffers in keys.pop((number, group), {}).items():  # EP ranks share the dense one
-                for mine, (_, held) in zip(chunks, sorted(buffers.items()), strict=True):
+                for mine, (_, held) in zip(stages, sorted(buffers.items()), strict=True):
                     for parameter, tensor in buckets.unpack(mine, [index.tensor(held[n]) for n in sorted(held)]):
-                        local[kind][rank, parameter.chunk, parameter.name] = tensor
+                        local[kind][rank, parameter.model, parameter.name] = tensor
     if keys:
         raise ValueError("it has buckets of ranks that the args do not account for")
     small = []
     for number, part in enumerate(parts):  # every rank saved the same groups and loss scaler
         holder = re.compile(rf"(chained_{number}\.)?optimizer\.distributed\.\w+\.(optimizer|grad_scaler)/.*")
-        saved = {found[2]: key for key in sorted(index.objects, reverse=True) if (found := holder.fullmatch(key))}
-        small.append(part | {name: index.load(key)[0] for name, key in saved.items()})
+        objects = {found[2]: key for key in sorted(index.objects, reverse=True) if (found := holder.fullmatch(key))}
+        small.append(part | {name: index.load(key)[0] for name, key in objects.items()})
     return _gathered(placement, local), small
 
 
 def _parameters(placement: Placement) -> dict[Rank, list[Parameter]]:
     arch, found = placement.arch, defaultdict(list)
     shares = placement.layout.pp > 1 and bool(arch.tied or arch.prediction_layers)
-    for slot in placement.slots:
-        if slot.role.module != "router_bias":  # a buffer, which the optimizer does not train
-            traits = placement.part_shape(slot), slot.role.expert is not None, shares and slot.role == EMBEDDING
-            for place in placement.places(slot):
-                found[place.rank].append(Parameter(place.chunk, place.name, *traits))
+    for named in placement.named:
+        stored = named.stored
+        if arch.parameters[stored.role].is_trained:
+            shape, is_shared = placement.part_shape(stored), shares and stored.role == EMBEDDING
+            for expert, keys in enumerate(placement.keys(named)):
+                for key in keys:
+                    order = _creation_order(named, key.name, expert, placement.layout)
+                    found[key.rank].append(
+                        Parameter(key.model, key.name, shape, order, bool(stored.experts), is_shared)
+                    )
     return found
 
 
-def _by_chunk(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
-    """There is a buffer for each virtual stage."""
-    chunks = defaultdict(list)
+def _creation_order(named: Named, name: str, expert: int, layout: Layout) -> tuple[int, ...]:
+    """Megatron creates the embedding, the decoder with its last norm, the prediction layers, and then the head."""
+    stored = named.stored
+    if named.position == Position.BEFORE_LAYERS and not name.startswith("output_layer."):
+        section = 0
+    else:
+        section = {"decoder": 1, "mtp": 2}.get(name.partition(".")[0], 3)
+    is_last = stored.role.module == prediction.FINAL_NORM
+    within = section, stored.role.layer if section == 2 and stored.role.layer else 0, is_last, named.block
+    is_bias = stored.role.param != "weight"
+    if stored.experts and layout.experts == "sequential":  # each expert is a module; a grouped linear has them all
+        return *within, named.first_expert_rule, expert, named.rule, is_bias
+    return *within, named.rule, expert, 0, is_bias
+
+
+def _by_virtual_stage(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
+    """Those of each buffer: there is one for each virtual stage."""
+    stages = defaultdict(list)
     for parameter in parameters:
-        chunks[parameter.chunk].append(parameter)
-    return list(chunks.values())
+        stages[parameter.model].append(parameter)
+    return list(stages.values())
 
 
 def _coalesced(
     parameters: Sequence[Parameter], saved: dict[Any, Any], rank: Rank, all_on_rank: Sequence[Parameter], args: Args
 ) -> Iterator[tuple[str, Parameter, Tensor]]:
-    """distrib_optim.pt has each buffer's buckets end to end. Only the first chunk of the first stage has several."""
+    """The state in distrib_optim.pt, with a buffer's buckets end to end. Only the first stage's has several."""
     limit = None
     if args.get("overlap_grad_reduce") and not rank.pp:
         limit = args.get("ddp_bucket_size") or max(40_000_000, 1_000_000 * args.get("data_parallel_size", 1))
         if args.get("ddp_num_buckets"):
             limit = sum(prod(p.shape) for p in all_on_rank) // args["ddp_num_buckets"]
     buffers = [saved[key] for key in sorted(key for key in saved if type(key) is int)]
-    for mine, by_dtype in zip(_by_chunk(parameters), buffers, strict=True):
+    for mine, by_dtype in zip(_by_virtual_stage(parameters), buffers, strict=True):
         edges = list(
-            accumulate(buckets.bucket_sizes(mine, limit if mine[0].chunk in ("model", "model0") else None), initial=0)
+            accumulate(buckets.bucket_sizes(mine, limit if mine[0].model in ("model", "model0") else None), initial=0)
         )
         (buffer,) = by_dtype.values()
         for kind, flat in buffer.items():
@@ -156,7 +182,7 @@ def _coalesced(
 def _plain(
     parameters: Sequence[Parameter], saved: dict[str, Any], args: Args
 ) -> Iterator[tuple[str, Parameter, Tensor]]:
-    """Within a group, parameters are numbered in the model's order. Vectors have no weight decay."""
+    """The plain optimizer's state. A group numbers its parameters in the model's order; vectors have no decay."""
     inner, decoupled = saved.get("optimizer", saved), args.get("decoupled_lr")
     if "state" not in inner:
         raise ValueError(f"{DISTRIBUTED_OPTIMIZER} is missing beside it")
@@ -184,8 +210,8 @@ def _gathered(placement: Placement, local: Local) -> States:
     states = {}
     for kind, held in local.items():
 
-        def fetch(slot: Slot, replicas: list[Place], held: dict[Any, Tensor] = held) -> Tensor | None:
-            return next((held[place[:3]] for place in replicas if place[:3] in held), None)
+        def fetch(stored: StoredTensor, replicas: list[RankKey], held: dict[Any, Tensor] = held) -> Tensor | None:
+            return next((held[key[:3]] for key in replicas if key[:3] in held), None)
 
         states[kind] = placement.gather(fetch)
     return states

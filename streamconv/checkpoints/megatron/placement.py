@@ -6,90 +6,113 @@ from typing import NamedTuple
 
 from streamconv.checkpoints.megatron import names
 from streamconv.checkpoints.megatron.layout import Layout, Rank
+from streamconv.checkpoints.megatron.names import Named
 from streamconv.errors import RefusedError
-from streamconv.model.architecture import EMBEDDING, Architecture, Role
-from streamconv.model.rules import Slot, bind
-from streamconv.tensors import Shape, Tensor, concat
+from streamconv.model.architecture import Architecture
+from streamconv.model.block import Position
+from streamconv.model.roles import EMBEDDING, Role
+from streamconv.model.rules import EXPERT, StoredTensor, in_stored_order
+from streamconv.tensors import Shape, Tensor, concat, stack
 
 
-class Place(NamedTuple):
-    """`chunk` is `model`, or `model0` and so on with virtual stages. Places with the same `part` are replicas."""
+class RankKey(NamedTuple):
+    """Where one part of a tensor is saved. Keys with the same `part` hold replicas.
+
+    `model` is the key of a virtual stage in the rank's file: `model`, or `model0` and so on if there are several.
+    """
 
     rank: Rank
-    chunk: str
+    model: str
     name: str
     part: int
 
 
+# Given the replicas of one part of a tensor, or of one expert's, gives that part; or None to leave the tensor out.
+Fetch = Callable[[StoredTensor, list[RankKey]], Tensor | None]
+
+
 class Placement:
-    def __init__(
-        self, arch: Architecture, layout: Layout, vocab_rows: int, legacy_version: float | None = None
-    ) -> None:
-        if layout.tp % layout.etp and arch.expert_layers:
+    """`arch.vocab` counts the stored rows, padding included."""
+
+    def __init__(self, arch: Architecture, layout: Layout, legacy_version: float | None = None) -> None:
+        if layout.tp % layout.etp and arch.has_experts:
             raise RefusedError(
                 f"A rank's folder is named by TP and EP, which does not tell ETP {layout.etp} apart at TP {layout.tp}. "
                 "Use megatron-dist, or an --etp that divides --tp."
             )
         self.arch, self.layout, self.is_legacy = arch, layout, legacy_version is not None
-        if legacy_version is None:
-            self.slots = bind(names.core_rules(arch, layout), arch.shapes(vocab_rows), "Megatron")
-        else:
-            self.slots = bind(
-                names.legacy_rules(arch, layout, legacy_version), arch.shapes(vocab_rows), "megatron-legacy"
-            )
+        self.named = names.core(arch, layout) if legacy_version is None else names.legacy(arch, layout, legacy_version)
         self.homes = layout.homes()
         self.ranks: dict[tuple[int, int | None], list[Rank]] = defaultdict(list)  # of a stage, and of its EP ranks
         for rank in layout.ranks():
             self.ranks[rank.pp, None].append(rank)
             self.ranks[rank.pp, rank.ep].append(rank)
 
-    def parts(self, slot: Slot) -> int:
-        return 1 if slot.axis is None else self.layout.tp if slot.role.expert is None else self.layout.etp
+    def parts(self, stored: StoredTensor) -> int:
+        if stored.split_axis is None:
+            return 1
+        return self.layout.etp if stored.experts else self.layout.tp
 
-    def part_shape(self, slot: Slot) -> Shape:
-        return tuple(size // self.parts(slot) if axis == slot.axis else size for axis, size in enumerate(slot.shape))
+    def part_shape(self, stored: StoredTensor) -> Shape:
+        parts, split = self.parts(stored), stored.split_axis
+        return tuple(size // parts if axis == split else size for axis, size in enumerate(stored.shape))
 
-    def places(self, slot: Slot) -> Iterator[Place]:
-        layout, parts = self.layout, self.parts(slot)
-        holder = local = None
-        if slot.role.expert is not None:
-            holder, local = divmod(slot.role.expert, self.arch.experts // layout.ep)
-        for block, name in self._names(slot, slot.name(expert=local)):
-            for rank in self.ranks[block % layout.pp, holder]:
-                yield Place(rank, layout.chunk_key(block), name, rank.tp % parts)
+    def keys(self, named: Named) -> list[list[RankKey]]:
+        """A list for each expert, or just one."""
+        stored, layout = named.stored, self.layout
+        parts, found = self.parts(stored), []
+        homes = [(stage % layout.pp, layout.model_key(stage), name) for stage, name in self._homes(named)]
+        for expert in range(stored.experts or 1):
+            holder, local = divmod(expert, stored.experts // layout.ep) if stored.experts else (None, 0)
+            found.append(
+                [
+                    RankKey(rank, model, name.replace(EXPERT, str(local)), rank.tp % parts)
+                    for pp, model, name in homes
+                    for rank in self.ranks[pp, holder]
+                ]
+            )
+        return found
 
-    def scatter(self, tensors: Mapping[Role, Tensor]) -> Iterator[tuple[Slot, Place, Tensor]]:
-        for slot in self.slots:
-            whole, count = slot.pack(tensors), self.parts(slot)
-            parts = [whole.chunk(slot.axis or 0, part, count) for part in range(count)]
-            for place in self.places(slot):
-                yield slot, place, parts[place.part]
+    def scatter(self, tensors: Mapping[Role, Tensor]) -> Iterator[tuple[StoredTensor, RankKey, Tensor]]:
+        cut = ((named.stored, (self._cut(named.stored, tensors), self.keys(named))) for named in self.named)
+        for stored, (parts, keys), expert in in_stored_order(cut):
+            own = parts if expert is None else [part.select(expert) for part in parts]
+            for key in keys[expert or 0]:
+                yield stored, key, own[key.part]
 
-    def gather(self, fetch: Callable[[Slot, list[Place]], Tensor | None]) -> dict[Role, Tensor]:
-        """`fetch` is given the replicas of one part. If it has none of them, the slot is left out."""
+    def gather(self, fetch: Fetch) -> dict[Role, Tensor]:
         tensors: dict[Role, Tensor] = {}
-        for slot in self.slots:
-            replicas = defaultdict(list)
-            for place in self.places(slot):
-                replicas[place.part].append(place)
-            parts = [fetch(slot, replicas[part]) for part in sorted(replicas)]
-            found = [part for part in parts if part is not None]
-            if len(found) == len(parts):
-                if len({part.dtype for part in found}) > 1:
-                    raise RefusedError(
-                        f"The ranks hold {replicas[0][0].name} in different dtypes. Are they of one save?"
-                    )
-                tensors |= slot.unpack(concat(found, slot.axis or 0))
+        for named in self.named:
+            stored, every = named.stored, self.keys(named)
+            by_part = [
+                [fetch(stored, [key for key in keys if key.part == part]) for keys in every]
+                for part in range(self.parts(stored))
+            ]
+            found = [[tensor for tensor in experts if tensor is not None] for experts in by_part]
+            if all(len(experts) == len(every) for experts in found):
+                if len({tensor.dtype for experts in found for tensor in experts}) > 1:
+                    raise RefusedError(f"The ranks hold {every[0][0].name} in different dtypes. Are they of one save?")
+                parts = [stack(experts) if stored.experts else experts[0] for experts in found]
+                tensors |= stored.unpack(concat(parts, _axis(stored)))
         return tensors
 
-    def _names(self, slot: Slot, name: str) -> list[tuple[int, str]]:
-        role, last = slot.role, len(self.layout.blocks) - 1
+    def _cut(self, stored: StoredTensor, tensors: Mapping[Role, Tensor]) -> list[Tensor]:
+        whole, count = stored.pack(tensors), self.parts(stored)
+        if whole.shape[_axis(stored)] % count:
+            raise RefusedError(
+                f"{count} ranks cannot share {stored.role}, of {list(stored.shape)}. Choose another --tp."
+            )
+        return [whole.part(_axis(stored), part, count) for part in range(count)]
+
+    def _homes(self, named: Named) -> list[tuple[int, str]]:
+        """The virtual stages that hold it, and its name in each."""
+        role, name, last = named.stored.role, named.stored.name(), len(self.layout.stage_layers) - 1
         if prefixes := names.prediction_prefixes(role, self.arch):
             return [(last, prefix + name) for prefix in prefixes]
         if role.layer is not None:
-            block, number = self.homes[role.layer]
-            return [(block, f"{names.LEGACY + 'encoder/' if self.is_legacy else 'decoder.'}layers.{number}.{name}")]
-        if role.module in ("final_norm", "head"):
+            stage, number = self.homes[role.layer]
+            return [(stage, f"{names.LEGACY + 'encoder/' if self.is_legacy else 'decoder.'}layers.{number}.{name}")]
+        if named.position == Position.AFTER_LAYERS:
             return [(last, name)]
         found = [(0, name)]
         if last and self.arch.prediction_layers:
@@ -97,3 +120,9 @@ class Placement:
         if last and role == EMBEDDING and self.arch.tied:
             found.append((last, names.LEGACY_TIED_HEAD if self.is_legacy else names.HEAD))
         return found
+
+
+def _axis(stored: StoredTensor) -> int:
+    """The one that TP cuts, with the experts' axis counted."""
+    axis = stored.split_axis or 0
+    return axis + 1 if stored.experts else axis

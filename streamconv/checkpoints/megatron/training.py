@@ -6,22 +6,25 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.checkpoints import save_times
-from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.checkpoint import Checkpoint
+from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.megatron import master_samples, optimizer
 from streamconv.checkpoints.megatron.description import is_plain
+from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
-from streamconv.checkpoints.megatron.rank_files import RankFiles
-from streamconv.checkpoints.megatron.settings import Args
-from streamconv.checkpoints.megatron.sharded import Sharded
+from streamconv.checkpoints.megatron.rank_reading import RankFiles
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.architecture import Architecture, Role
+from streamconv.model.architecture import Architecture
+from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import main_dtype
+from streamconv.model.roles import Role
+from streamconv.operations.master import proved_master
 from streamconv.storage import File
-from streamconv.tensors import DType, Master, Tensor, View
+from streamconv.tensors import DType, Tensor, View
 
 TRAIN_STATE = "train_state.pt"
 COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
@@ -39,22 +42,22 @@ class Progress(Struct, frozen=True):
     is_distributed: bool
 
 
-def is_wanted(stored: RankFiles | Sharded, job: Job, ledger: Ledger) -> bool:
-    if not stored.has_optimizer or job.weights_only or not job.to.startswith("megatron"):
-        state = ["optimizer state"] * stored.has_optimizer + ["RNG state"] * stored.has_rng
-        if state:
-            ledger.notes.append(f"The source has {' and '.join(state)}" + (", left behind." if job.to else "."))
+def is_wanted(saved: RankFiles | DistFiles, job: Job, needs: Needs, ledger: Ledger) -> bool:
+    if not saved.has_optimizer or job.weights_only or needs.training_state == "left":
+        held = {"optimizer state": saved.has_optimizer, "RNG state": saved.has_rng}
+        if state := " and ".join(name for name, is_held in held.items() if is_held):
+            ledger.notes.append(f"The source has {state}" + (", left behind." if needs.target else "."))
         return False
-    if job.to != "megatron-dist":
+    if needs.training_state == "refused":
         ledger.refuse(
-            f"The source has optimizer state, which {job.to} cannot hold. "
+            f"The source has optimizer state, which {needs.target} cannot hold. "
             f"Give --to megatron-dist to carry it. {LEAVE_IT}"
         )
-    return job.to == "megatron-dist"
+    return needs.training_state == "carried"
 
 
 def read(
-    stored: RankFiles | Sharded,
+    saved: RankFiles | DistFiles,
     arch: Architecture,
     layout: Layout,
     args: Args,
@@ -62,33 +65,34 @@ def read(
     job: Job,
     ledger: Ledger,
 ) -> tuple[States, Progress]:
-    _require_known(stored, args, weights, job)
+    _require_known(saved, args, weights, job)
     try:
-        if isinstance(stored, Sharded):
-            states, parts = optimizer.of_sharded(stored, arch, layout)
+        if isinstance(saved, DistFiles):
+            states, parts = optimizer.of_dist_files(saved, arch, layout)
         else:
-            states, parts = optimizer.of_rank_files(stored, args)
-        progress = _progress(parts, stored.common, is_distributed=MASTER in states)
+            states, parts = optimizer.of_rank_files(saved, args)
+        progress = _progress(parts, saved.common, is_distributed=MASTER in states)
         if unknown := states.keys() - {MASTER, PLAIN_MASTER, *MOMENTS}:
             raise ValueError(f"it has {', '.join(sorted(unknown))}, which Adam does not")
         master = MASTER if MASTER in states else PLAIN_MASTER
-        for kind in (*MOMENTS, *[master] * (master in states or main_dtype(weights.values()) is not DType.F32)):
+        has_masters = master in states or main_dtype(weights.values()) is not DType.F32
+        for kind in (*MOMENTS, master) if has_masters else MOMENTS:
             for role, weight in weights.items():
                 state = states[kind].get(role)
-                if role.module != "router_bias" and not (
+                if arch.parameters[role].is_trained and not (
                     state and (state.dtype, state.shape) == (DType.F32, weight.shape)
                 ):
                     raise ValueError(f"it has no {kind} in fp32 for {role}")
     except UNFIT as error:
         cause = error if type(error) is ValueError else "it is not laid out as any known form"
         raise RefusedError(
-            f"The optimizer state in {stored.checkpoint.url} does not fit the model: {cause}. {LEAVE_IT}"
+            f"The optimizer state in {saved.checkpoint.url} does not fit the model: {cause}. {LEAVE_IT}"
         ) from None
     for role, tensor in states.get(master, {}).items():
         problem = (
             f"The master copy of {role} does not round to its weight, so the state is not mapped right. {LEAVE_IT}"
         )
-        states[master][role] = Master(tensor.shape, tensor.dtype, (weights[role], tensor), problem)
+        states[master][role] = proved_master(tensor, weights[role], problem)
     ledger.notes.append(
         "The optimizer, scheduler and sample counts are carried. The RNG state belongs to the old ranks and is not, "
         "so dropout will not repeat."
@@ -97,39 +101,39 @@ def read(
 
 
 def require_one_save(
-    stored: Sharded, arch: Architecture, layout: Layout, weights: dict[Role, Tensor], ledger: Ledger
+    saved: DistFiles, arch: Architecture, layout: Layout, weights: dict[Role, Tensor], ledger: Ledger
 ) -> None:
-    """A file of torch_dist does not say which iteration it is from. Masters and times may."""
+    """Refuses a file that masters or times show to be from another iteration. Its own bytes never say so."""
     finding = None
-    if stored.has_optimizer:
+    if saved.has_optimizer:
         with suppress(*UNFIT, RefusedError):  # such state is refused only where it is wanted
-            states, _ = optimizer.of_sharded(stored, arch, layout, only_masters=True)
+            states, _ = optimizer.of_dist_files(saved, arch, layout, only_masters=True)
             finding = master_samples.compare(weights, states.get(MASTER) or states.get(PLAIN_MASTER) or {})
     if finding and finding.problems:
         ledger.problems += finding.problems
     else:
-        save_times.check(stored.index, ledger, finding.agreeing if finding else ())
+        save_times.check(saved.index, ledger, finding.agreeing if finding else ())
 
 
 def counters(checkpoint: Checkpoint) -> Args:
-    """Newer releases keep these beside the args, and fall back on the args."""
-    saved = torch_save.load(checkpoint.files[TRAIN_STATE]) if TRAIN_STATE in checkpoint.files else {}
+    """The counts of samples, which newer releases keep beside the args."""
+    state = torch_save.load(checkpoint.files[TRAIN_STATE]) if TRAIN_STATE in checkpoint.files else {}
     found = {}
     for name in COUNTERS:
-        value = saved.get(name) if isinstance(saved, dict) else None
+        value = state.get(name) if isinstance(state, dict) else None
         if isinstance(value, View) and isinstance(value.source, File) and value.numel == 1 and not value.dtype.is_float:
             found[name] = int.from_bytes(value.source.read(value.offset, value.end), "little")
     return found
 
 
 def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger: Ledger) -> dict[str, Any]:
-    """Experts have an optimizer of their own if their ranks are not those of the dense layers."""
+    """The small state for that layout. Experts have an optimizer of their own if their ranks are not the dense ones."""
     parts = progress.optimizers[:1]
-    if arch.expert_layers and (layout.ep > 1 or layout.etp != layout.tp):
+    if arch.has_experts and (layout.ep > 1 or layout.etp != layout.tp):
         parts = (
             [*parts, *progress.optimizers[1:]] if progress.optimizers[1:] else [*parts, _for_experts(parts[0], arch)]
         )
-    if arch.expert_layers:
+    if arch.has_experts:
         fits = "EP above 1, or ETP other than TP" if parts[1:] else "EP 1 and ETP equal to TP"
         ledger.notes.append(
             f"Megatron loads this optimizer state with {fits}. For the other case, convert with that --ep."
@@ -144,14 +148,14 @@ def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger:
     }
 
 
-def _require_known(stored: RankFiles | Sharded, args: Args, weights: dict[Role, Tensor], job: Job) -> None:
-    metadata = stored.common.get("content_metadata")
+def _require_known(saved: RankFiles | DistFiles, args: Args, weights: dict[Role, Tensor], job: Job) -> None:
+    metadata = saved.common.get("content_metadata")
     form = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
     obstacles = {
         f"The optimizer is {args.get('optimizer')}, and only Adam is carried": args.get("optimizer")
         not in (None, "adam"),
         "Precision-aware Adam is not carried": args.get("use_precision_aware_optimizer"),
-        "The legacy model's optimizer is not carried": stored.format == "megatron-legacy",
+        "The legacy model's optimizer is not carried": saved.format == "megatron-legacy",
         "The optimizer's sharding type is one that streamconv does not know": form
         not in (None, RESHARDABLE, "dp_reshardable"),
         "--extra-vocab adds rows that have no optimizer state": job.extra_vocab,

@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamconv.checkpoints import companions
+from streamconv.checkpoints.checkpoint import Checkpoint
+from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import shards
-from streamconv.checkpoints.locating import Checkpoint
+from streamconv.checkpoints.mega import ARGS, ENCODER, HEAD
 from streamconv.containers import unpickling
 from streamconv.containers.damage import LARGEST_PICKLE, counts, parsing, require_at_most
 from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.architecture import MOST_LAYERS, Role
+from streamconv.model.architecture import MOST_LAYERS
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, main_dtype, with_dtype
 from streamconv.storage import File
 from streamconv.tensors import Shape
 
-ARGS, ENCODER, HEAD = "model_args.pkl", "encoder_weights.pt", "mlm_head_weights.pt"
 SIZES = {
     "hidden_size": "encoder_embed_dim",
     "shared_representation_size": "encoder_z_dim",
@@ -58,20 +59,18 @@ NORMS = {
 }
 
 
-def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
+def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
     if absent := [name for name in (ARGS, ENCODER, HEAD) if name not in checkpoint.files]:
         raise RefusedError(*(f"{checkpoint.url}/{name} is missing. Copy it again." for name in absent))
     config = _config(checkpoint.files[ARGS])
-    ledger.enter(shards.state_dict(checkpoint.files[ENCODER], ledger))
-    ledger.enter(shards.state_dict(checkpoint.files[HEAD], ledger))
-    tensors = {Role(new, ""): ledger.take(old, shape) for old, new, shape in _tensors(config)}
-    ledger.close_stock(f"the MEGA model in {ARGS}")
+    ledger.inventory.enter(shards.state_dict(checkpoint.files[ENCODER], ledger))
+    ledger.inventory.enter(shards.state_dict(checkpoint.files[HEAD], ledger))
+    tensors = {new: ledger.inventory.take(old, shape) for old, new, shape in _tensors(config)}
+    ledger.inventory.close(f"the MEGA model in {ARGS}")
     ledger.notes.append("transformers 4.57 is the last release that has MegaForMaskedLM.")
     return Model(
         format=checkpoint.format,
-        architecture=None,
-        tensors=tensors,
-        is_opaque=True,
+        carried=tensors,
         config=with_dtype(config, main_dtype(tensors.values())),
         files=companions.travelling(checkpoint),
     )
@@ -128,9 +127,9 @@ def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, Shape]]:
     linears |= {"nffn.fc1": (ffn, width), "nffn.fc2": (width, ffn)} if ffn else {}
     for name, shape in linears.items():
         same |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    for block in ("mega_layer", "nffn") if ffn else ("mega_layer",):
+    for part in ("mega_layer", "nffn") if ffn else ("mega_layer",):
         for param in NORMS[config["normalization_type"]]:
-            same[f"{block}.norm.norm.{param}"] = (
+            same[f"{part}.norm.norm.{param}"] = (
                 (1,) if param == "scalar" else () if param == BATCH_NORM[-1] else (width,)
             )
     yield "embedding_layer.weight", "mega.embedding_layer.word_embeddings.weight", (vocab, width)

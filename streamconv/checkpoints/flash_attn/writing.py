@@ -2,23 +2,29 @@
 
 from typing import Any
 
+from streamconv.blocks.attention import QKV
+from streamconv.blocks.embedding import Embedding
+from streamconv.blocks.mlp import Mlp
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.catalogue import Written
+from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.hf import family_choice
 from streamconv.checkpoints.hf.writing import shard_files
-from streamconv.checkpoints.locating import CONFIG
 from streamconv.containers import safetensors
 from streamconv.errors import RefusedError
 from streamconv.families.gpt2 import GPT2
 from streamconv.families.opt import OPT
 from streamconv.job import Job
-from streamconv.model.architecture import ATTENTION, EMBEDDING, Architecture, Role
+from streamconv.model.architecture import Architecture
 from streamconv.model.ledger import Ledger
-from streamconv.model.model import Model, require_expressible, with_dtype
-from streamconv.model.rules import COLUMNS, ROWS, Rule, Slot, bind
+from streamconv.model.model import Model, with_dtype
+from streamconv.model.roles import EMBEDDING, Role
+from streamconv.model.rules import COLUMNS, ROWS, Rule, StoredTensor, bind
 from streamconv.model.settings import Derived, Dialect, Key, unless_usual
 from streamconv.plans import OutputFile
 from streamconv.tensors import Tensor
+from streamconv.transforms.positions import with_position_padding
+from streamconv.transforms.vocabulary import with_vocab_rows
 
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "sqrelu": "squared_relu"}
 FLASH = Dialect(
@@ -41,7 +47,7 @@ RULES = (
     Rule("transformer.embeddings.position_embeddings", ("positions",), split=COLUMNS),
     Rule("transformer.embeddings.project_in", ("project_in",)),
     Rule(LAYER + "norm1", ("attention_norm",)),
-    Rule(LAYER + "mixer.Wqkv", ATTENTION, split=ROWS),
+    Rule(LAYER + "mixer.Wqkv", QKV, split=ROWS),
     Rule(LAYER + "mixer.out_proj", ("attention.out",), split=COLUMNS),
     Rule(LAYER + "norm2", ("mlp_norm",)),
     Rule(LAYER + "mlp.fc1", ("mlp.up",), split=ROWS),
@@ -55,13 +61,12 @@ RULES = (
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
     tp, multiple, source = job.tp or 1, job.vocab_multiple or 1, model.config or {}
     with ledger.gathering():
-        require_expressible(model.arch, FLASH, "flash-attn", family_choice.required(source, job).dialect)
+        FLASH.require_expressible(model.arch, "flash-attn", family_choice.required(source, job).dialect)
     rows = model.arch.vocab + -model.arch.vocab % multiple
     _require_divisible(model.arch, rows, tp, job)
     ledger.stop_if_refused()
-    model = (
-        model.with_position_padding(0, ledger).with_vocab_rows(model.arch.vocab, ledger).with_vocab_rows(rows, ledger)
-    )
+    model = with_vocab_rows(with_position_padding(model, 0, ledger), model.arch.vocab, ledger)
+    model = with_vocab_rows(model, rows, ledger)
     if rows > model.arch.vocab:
         ledger.notes.append(f"The {rows - model.arch.vocab} padding tokens get the logit 0: mask them when you sample.")
     if source.get("layerdrop"):
@@ -69,8 +74,8 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     config: dict[str, Any] = {"model_type": "gpt2"} | FLASH.write(model.arch) | {"pad_vocab_size_multiple": multiple}
     config |= {new: source[old] for old, new in CARRIED.items() if old in source}
     config |= {"fused_bias_fc": True} if tp > 1 else {}  # its parallel layers insist
-    slots = bind(RULES, model.arch.shapes(rows), "flash-attn")
-    ranks = [_state_dict(model, slots, rank, tp) for rank in range(tp)]
+    stored_tensors = bind(RULES, model.arch.having(vocab=rows), "flash-attn")
+    ranks = [_state_dict(model, stored_tensors, rank, tp) for rank in range(tp)]
     if job.config_only:
         files = []
     elif tp == 1:
@@ -84,13 +89,14 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
 
 
 def _require_divisible(arch: Architecture, rows: int, tp: int, job: Job) -> None:
+    ffn = arch.block(Mlp).ffn
     obstacles = {
         "flash-attn cannot build a post-norm or projected model (OPT-350m) on TP ranks. Leave out --tp.": (
-            not arch.norm_first or arch.embedding_dim
+            not arch.norm_first or arch.block(Embedding).embedding_dim
         ),
         f"--tp {tp} is more than the {arch.heads} attention heads. Choose fewer ranks.": tp > arch.heads,
-        f"--tp {tp} does not divide the widths {arch.hidden} and {arch.ffn}. Choose one that does.": (
-            arch.hidden % tp or arch.ffn % tp
+        f"--tp {tp} does not divide the widths {arch.hidden} and {ffn}. Choose one that does.": (
+            arch.hidden % tp or ffn % tp
         ),
         f"--tp {tp} does not divide {rows} vocabulary rows. Give --vocab-multiple {tp}.": rows % tp,
         "--max-shard-size means nothing with --tp: each rank has one file.": job.max_shard_size,
@@ -99,22 +105,24 @@ def _require_divisible(arch: Architecture, rows: int, tp: int, job: Job) -> None
         raise RefusedError(*problems)
 
 
-def _state_dict(model: Model, slots: list[Slot], rank: int, tp: int) -> dict[str, Tensor]:
-    """Attention is cut by whole heads, of which the first ranks take the odd ones. A rank has its own q, k and v."""
+def _state_dict(model: Model, stored_tensors: list[StoredTensor], rank: int, tp: int) -> dict[str, Tensor]:
+    """One rank's. Attention is cut by whole heads, the odd ones going to the first ranks, and fused on each rank."""
     share, odd = divmod(model.arch.heads, tp)
     first, last = ((n * share + min(n, odd)) * model.arch.head_dim for n in (rank, rank + 1))
     tensors = {}
-    for slot in slots:
-        if slot.axis is not None:
-            is_attention = slot.role.module.startswith("attention.")
+    for stored in stored_tensors:
+        if stored.split_axis is not None:
+            is_attention = stored.role.module.startswith("attention.")
             parts: dict[Role, Tensor] = {
-                role: whole.narrow(slot.axis, first, last) if is_attention else whole.chunk(slot.axis, rank, tp)
-                for role in slot.roles
+                role: whole.narrow(stored.split_axis, first, last)
+                if is_attention
+                else whole.part(stored.split_axis, rank, tp)
+                for role in stored.roles
                 if (whole := model.tensors[role])
             }
-            tensors[slot.name()] = slot.resized(parts).pack(parts)
-        elif slot.rule.split is None or not rank:  # the bias of a linear that is cut by columns is added once
-            tensors[slot.name()] = slot.pack(model.tensors)
+            tensors[stored.name()] = stored.resized(parts).pack(parts)
+        elif stored.rule.split is None or not rank:  # the bias of a linear that is cut by columns is added once
+            tensors[stored.name()] = stored.pack(model.tensors)
     if model.arch.tied:  # its loader wants the head under its own name too
-        tensors["lm_head.weight"] = model.tensors[EMBEDDING].chunk(0, rank, tp)
+        tensors["lm_head.weight"] = model.tensors[EMBEDDING].part(0, rank, tp)
     return tensors

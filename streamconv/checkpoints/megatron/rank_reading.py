@@ -6,16 +6,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.checkpoints.locating import Checkpoint
+from streamconv.blocks.moe import Moe
+from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.megatron import names
 from streamconv.checkpoints.megatron.description import saved_args
 from streamconv.checkpoints.megatron.layout import MOST_RANKS, SIZE_ARGS, Layout, Rank
-from streamconv.checkpoints.megatron.placement import Place, Placement
+from streamconv.checkpoints.megatron.placement import Placement, RankKey
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
-from streamconv.model.architecture import EMBEDDING, HEAD, Architecture, Role
+from streamconv.model.architecture import Architecture
+from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
-from streamconv.model.rules import Slot
+from streamconv.model.roles import EMBEDDING, HEAD, Role
+from streamconv.model.rules import StoredTensor
 from streamconv.tensors import Tensor, View
 
 FILE = "model_optim_rng.pt"
@@ -39,17 +42,17 @@ class RankFiles:
         self.format = "megatron-legacy" if self.is_legacy else "megatron"
         self.layout = self._grid()
         self._require_one_save()
-        self.chunks = {
+        self.models = {
             (rank, key): self._weights(self.state(rank)[key])
             for rank in self.layout.ranks()
             for key in self.state(rank)
             if re.fullmatch(r"model\d*", str(key))
         }
-        self.names = {name for chunk in self.chunks.values() for name in chunk}
+        self.names = {name for model in self.models.values() for name in model}
         self.has_optimizer = any(state.get("optimizer") for state in self.saved.values())
         self.has_rng = "rng_state" in self.common
-        first = self.layout.chunk_key(0)
-        shards = {rank.tp: self.chunks.get((rank, first), {}) for rank in self.layout.ranks() if not rank.pp}
+        first = self.layout.model_key(0)
+        shards = {rank.tp: self.models.get((rank, first), {}) for rank in self.layout.ranks() if not rank.pp}
         self.shard_rows = [
             next((shard[name].shape[0] for name in EMBEDDINGS if name in shard and shard[name].shape), 0)
             for _, shard in sorted(shards.items())
@@ -59,47 +62,43 @@ class RankFiles:
     def state(self, rank: Rank) -> dict[Any, Any]:
         return self.saved[self.layout.folder(rank)]
 
-    def weights(self, arch: Architecture) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
+    def weights(self, arch: Architecture, args: Args) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
         layout = self.layout = self._as_stored(arch)
         if self.is_legacy and arch.positions == "learned":
-            table = self.chunks[Rank(0, 0, 0), layout.chunk_key(0)].get(EMBEDDINGS[1].replace("word", "position"))
-            arch = replace(arch, position_padding=2 * (table is not None and table.shape[0] == arch.max_positions + 2))
+            table = self.models[Rank(0, 0, 0), layout.model_key(0)].get(EMBEDDINGS[1].replace("word", "position"))
+            is_padded = table is not None and table.shape[0] == arch.max_positions + 2
+            arch = arch.having(position_padding=2 if is_padded else 0)
         version = self.common.get("checkpoint_version", 0)
-        self.placement = Placement(arch, layout, self.vocab_rows, version if self.is_legacy else None)
-        for (rank, key), chunk in self.chunks.items():
-            chunk |= _ungrouped(chunk, arch.experts // layout.ep, arch.hidden)
-            labels = {name: self._label(Place(rank, key, name, 0)) for name in chunk if not _is_old_grouped(name)}
-            self.ledger.enter({label: chunk[name].named(label) for name, label in labels.items()})
-        self.ledger.leave_matching(["*_extra_state"], "FP8 scaling history, which Transformer Engine builds anew")
-        tensors = self.placement.gather(self._fetch)
-        return arch, layout, tensors
+        self.placement = Placement(arch.having(vocab=self.vocab_rows), layout, version if self.is_legacy else None)
+        inventory = self.ledger.inventory
+        for (rank, key), model in self.models.items():
+            model |= _ungrouped(model, arch.block(Moe).experts // layout.ep, arch.hidden)
+            labels = {name: self._label(RankKey(rank, key, name, 0)) for name in model if not _is_old_grouped(name)}
+            inventory.enter({label: model[name].named(label) for name, label in labels.items()})
+        inventory.leave_matching(["*_extra_state"], "FP8 scaling history, which Transformer Engine builds anew")
+        return arch, layout, self.placement.gather(self._fetch)
 
-    def _label(self, place: Place) -> str:
-        return f"{self.layout.folder(place.rank)}/{FILE}/{place.chunk}/{place.name}"
+    def _label(self, key: RankKey) -> str:
+        return f"{self.layout.folder(key.rank)}/{FILE}/{key.model}/{key.name}"
 
-    def _fetch(self, slot: Slot, replicas: list[Place]) -> Tensor:
-        ledger, shape = self.ledger, self.placement.part_shape(slot)
-        if slot.role in (EMBEDDING, HEAD):  # Pai's converter cuts a vocabulary that TP does not divide unevenly
+    def _fetch(self, stored: StoredTensor, replicas: list[RankKey]) -> Tensor:
+        inventory, shape = self.ledger.inventory, self.placement.part_shape(stored)
+        if stored.role in (EMBEDDING, HEAD):  # Pai's converter cuts a vocabulary that TP does not divide unevenly
             shape = (self.shard_rows[replicas[0].part], *shape[1:])
-        labels = [self._label(place) for place in replicas]
-        if slot.role == (EMBEDDING if self.placement.arch.tied else HEAD):
-            first = replicas[0]._replace(rank=replicas[0].rank._replace(pp=0), chunk=self.layout.chunk_key(0))
-            tolerated = [first._replace(name=name) for name in (PAI_HEAD, names.HEAD, names.LEGACY_TIED_HEAD)]
-            spare = [label for label in map(self._label, tolerated) if label in ledger.stock and label not in labels]
-            labels += spare if slot.role == EMBEDDING else []
-            if slot.role == HEAD and spare:
-                labels = [label for label in labels if label in ledger.stock] + spare[:1]
+        labels = [self._label(key) for key in replicas]
+        if stored.role == (EMBEDDING if self.placement.arch.tied else HEAD):
+            first = replicas[0]._replace(rank=replicas[0].rank._replace(pp=0), model=self.layout.model_key(0))
+            tolerated = [self._label(first._replace(name=n)) for n in (PAI_HEAD, names.HEAD, names.LEGACY_TIED_HEAD)]
+            spare = [label for label in tolerated if label in inventory.unclaimed and label not in labels]
+            labels += spare if stored.role == EMBEDDING else []
+            if stored.role == HEAD and spare:
+                labels = [label for label in labels if label in inventory.unclaimed] + spare[:1]
         if any(body in labels[0] for body in names.PREDICTION_BODIES):  # under either name
-            labels = [label for label in labels if label in ledger.stock] or labels
-        kept, *copies = [label for label in labels if not ledger.was_dropped(label)] or labels
-        tensor = ledger.take(kept, shape)
-        for copy in copies:
-            problem = f"{copy} differs from {kept}, which it should repeat. Use a sound save, or --drop the wrong one."
-            ledger.require_equal(tensor, ledger.take(copy, shape), problem)
-        return tensor
+            labels = [label for label in labels if label in inventory.unclaimed] or labels
+        return inventory.take_any([label for label in labels if not inventory.was_dropped(label)] or labels, shape)
 
-    def _weights(self, chunk: Any) -> dict[str, View]:
-        found = {"/".join(path): tensor for path, tensor in torch_save.tensors_in(chunk) if isinstance(tensor, View)}
+    def _weights(self, model: Any) -> dict[str, View]:
+        found = {"/".join(path): tensor for path, tensor in torch_save.tensors_in(model) if isinstance(tensor, View)}
         if not self.is_legacy:
             return {name: tensor for name, tensor in found.items() if tensor.numel}
         respelt = {"_norm.": "_layernorm.", ".attention.": ".self_attention.", "/transformer/": "/encoder/"}
@@ -128,7 +127,7 @@ class RankFiles:
             f"{name}/{FILE} is no rank of {sizes}. Is it from another save?"
             for name in sorted(self.saved.keys() - expected)
         ]
-        if problems or self.ledger.is_incomplete:
+        if problems or self.ledger.inventory.is_incomplete:
             raise RefusedError(*problems)
         return layout
 
@@ -145,20 +144,20 @@ class RankFiles:
             )
 
     def _as_stored(self, arch: Architecture) -> Layout:
-        """The names tell the implementation and each stage's layers, whichever flags laid the pipeline out."""
-        layout, blocks = self.layout, []
-        for block in range(layout.pp * layout.vpp):
-            chunk = self.chunks.get((Rank(0, block % layout.pp, 0), layout.chunk_key(block)), {})
-            blocks.append(
-                len({m[1] for name in chunk if (m := re.search(r"(?:decoder\.|encoder/)layers\.(\d+)\.", name))})
+        """The layout with the implementation and each stage's layers, as the names tell them, whatever the args say."""
+        layout, counts = self.layout, []
+        for stage in range(layout.pp * layout.vpp):
+            model = self.models.get((Rank(0, stage % layout.pp, 0), layout.model_key(stage)), {})
+            counts.append(
+                len({m[1] for name in model if (m := re.search(r"(?:decoder\.|encoder/)layers\.(\d+)\.", name))})
             )
-        if sum(blocks) != arch.layers:
+        if sum(counts) != arch.layers:
             raise RefusedError(
-                f"The stages in {self.checkpoint.url} hold {sum(blocks)} layers, and num_layers is {arch.layers}."
+                f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {arch.layers}."
             )
-        every = [name for (rank, _), chunk in self.chunks.items() if not rank.tp + rank.ep for name in chunk]
+        every = [name for (rank, _), model in self.models.items() if not rank.tp + rank.ep for name in model]
         return replace(
-            layout.with_blocks(tuple(blocks)),
+            layout.with_stage_layers(tuple(counts)),
             megatron_impl="te" if any(".layer_norm_" in name for name in every) or self.is_legacy else "local",
             experts="sequential" if any(".local_experts." in name for name in every) else "grouped",
         )
@@ -180,10 +179,10 @@ def _is_old_grouped(name: str) -> bool:
     return name.endswith((".experts.weight1", ".experts.weight2"))
 
 
-def _ungrouped(chunk: dict[str, View], experts: int, hidden: int) -> dict[str, View]:
+def _ungrouped(model: dict[str, View], experts: int, hidden: int) -> dict[str, View]:
     """GroupedMLP, last in megatron-core 0.16, keeps a rank's experts end to end, each as (inputs, outputs)."""
     found = {}
-    for name, tensor in chunk.items():
+    for name, tensor in model.items():
         if _is_old_grouped(name) and experts and tensor.is_contiguous and tensor.numel % (experts * hidden) == 0:
             width = tensor.numel // experts // hidden
             stack = tensor.reshape((experts, hidden, width) if name.endswith("1") else (experts, width, hidden))

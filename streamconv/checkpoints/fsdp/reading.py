@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 
 from streamconv.checkpoints import save_times
+from streamconv.checkpoints.checkpoint import Checkpoint
+from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf.reading import interpret
-from streamconv.checkpoints.locating import Checkpoint
 from streamconv.containers import dcp
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
@@ -17,7 +18,7 @@ TRAINING_STATE = re.compile(r"optim(izer)?s?(_state(_dict)?)?|(lr_)?schedulers?|
 MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
 
 
-def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
+def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
     index = dcp.Index(checkpoint.files, checkpoint.url)
     save_times.check(index, ledger)
     holders: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
@@ -43,4 +44,4 @@ def read(checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Model:
     for name, key in keys.items():
         with ledger.gathering():
             tensors[name] = index.tensor(key, name)
-    return interpret(tensors, checkpoint, job, ledger)
+    return interpret(tensors, checkpoint, job, needs, ledger)

@@ -1,0 +1,1 @@
+"""One file for each kind of computation. They are found without a list."""

@@ -1,0 +1,137 @@
+"""Multi-head latent attention: keys and values, and perhaps queries, come from a narrow projection of their own.
+
+`head_dim` is the part of a query or key that is not rotated.
+"""
+
+from collections.abc import Iterator
+
+from streamconv.model import yarn
+from streamconv.model.architecture import Architecture, Rope, SizeOrZero, linear
+from streamconv.model.block import Args, Block, MegatronLayout, Position, fused_norm
+from streamconv.model.roles import Parameter
+from streamconv.model.rules import COLUMNS, ROWS, Rule
+from streamconv.model.settings import Config, Derived, Fields, Key
+
+SWITCH, EPSILON = "multi_latent_attention", "attention_latent_norm_epsilon"
+PLAIN_QUERIES = "streamconv_plain_queries"
+YARN_ARGS = yarn.MEGATRON_ARGS | {name: name for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
+EPSILON_OF_TRANSFORMERS = 1e-6
+
+
+def _write_qk_norm(is_on: bool, arch: Architecture) -> Args:
+    """The KV norm needs this flag. Without a query LoRA, megatron-core 0.21 then adds a norm for queries."""
+    latent = arch.block(LatentAttention)
+    args = {"qk_layernorm": is_on or bool(latent.kv_rank), SWITCH: bool(latent.kv_rank)}
+    return args | {PLAIN_QUERIES: True} if latent.kv_rank and not latent.q_rank else args
+
+
+def _read_rope(args: Config, fields: Fields) -> Rope:
+    theta = float(args.get("rotary_base") or 10_000)
+    if (args.get("rotary_scaling_factor") or 1) > 1:
+        if args.get("rope_type") in (None, "yarn"):
+            return yarn.from_args(args, YARN_ARGS, theta)
+        if args.get("mscale_all_dim"):
+            raise ValueError("mscale_all_dim scales the attention without YaRN, which streamconv cannot carry")
+    return Rope(theta)
+
+
+def _write_rope(rope: Rope, arch: Architecture) -> Args:
+    args: Args = {"rotary_base": int(rope.theta), "use_rope_scaling": False}
+    args |= {
+        "rope_type": "yarn" if rope.kind == "yarn" else "rope",
+        "rotary_scaling_factor": 1.0,
+        "mscale_all_dim": 0.0,
+    }
+    return args | yarn.to_args(rope, YARN_ARGS) if rope.kind == "yarn" else args
+
+
+class LatentAttention(Block, frozen=True):
+    POSITION = Position.ATTENTION
+
+    kv_rank: SizeOrZero = 0  # 0 for a model without this block
+    q_rank: SizeOrZero = 0  # 0 for queries that come straight from the hidden state
+    rope_dim: SizeOrZero = 0
+    value_dim: SizeOrZero = 0
+
+    ARGS = {
+        "kv_heads": Derived(
+            "num_query_groups",
+            lambda args, fields: fields.heads,
+            lambda count, arch: {"group_query_attention": False, "num_query_groups": count},
+        ),
+        "head_dim": Key("qk_head_dim", 128),
+        "positions": Derived(
+            "position_embedding_type",
+            lambda args, fields: "rope",
+            lambda kind, arch: {"position_embedding_type": "rope"},
+        ),
+        "rope": Derived("rope setting", _read_rope, _write_rope),
+        "kv_rank": Key("kv_lora_rank", 32, null=0),
+        "q_rank": Key("q_lora_rank", 0, null=0),
+        "rope_dim": Key("qk_pos_emb_head_dim", 64, null=0),
+        "value_dim": Key("v_head_dim", 128, null=0),
+    }
+    ARGS_OF_ANY_MODEL = {
+        "qk_norm": Derived(
+            "qk_layernorm", lambda args, f: bool(args.get("qk_layernorm")) and not f.kv_rank, _write_qk_norm
+        )
+    }
+    BY_LAUNCHER = {PLAIN_QUERIES: "latent attention without a query norm"} | {
+        key: f"YaRN's {key}" for key in yarn.BETAS
+    }
+    HAS_TE_KEYS_WHEN_LOCAL = False
+
+    def is_in(self, arch: Architecture, layer: int) -> bool:
+        return bool(self.kv_rank)
+
+    def parameters(self, arch: Architecture) -> Iterator[Parameter]:
+        yield from arch.norm_parameters("attention_norm", arch.hidden)
+        queries = arch.heads * (arch.head_dim + self.rope_dim)
+        if self.q_rank:
+            yield from linear("latent.q_down", self.q_rank, arch.hidden)
+            yield from arch.norm_parameters("latent.q_norm", self.q_rank)
+            yield from linear("latent.q_up", queries, self.q_rank)
+        else:
+            yield from linear("latent.q", queries, arch.hidden)
+        yield from linear("latent.kv_down", self.kv_rank + self.rope_dim, arch.hidden)
+        yield from arch.norm_parameters("latent.kv_norm", self.kv_rank)
+        yield from linear("latent.kv_up", arch.heads * (arch.head_dim + self.value_dim), self.kv_rank)
+        yield from linear("attention.out", arch.hidden, arch.heads * self.value_dim, arch.out_bias)
+
+    def summary(self, arch: Architecture) -> str:
+        return "latent attention"
+
+    def cut_by_tp(self, arch: Architecture, layout: MegatronLayout) -> dict[str, int]:
+        sizes = {"attention heads": arch.heads}
+        if not layout.is_te:
+            sizes |= {"latent query rows": self.q_rank, "latent key rows": self.kv_rank + self.rope_dim}
+        return sizes
+
+    def megatron(self, arch: Architecture, layout: MegatronLayout) -> Iterator[Rule]:
+        yield Rule("input_layernorm", ("attention_norm",))
+        yield Rule("self_attention.linear_proj", ("attention.out",), split=COLUMNS)
+        yield Rule("self_attention.linear_q_proj", ("latent.q",), split=ROWS)
+        down_split = None if layout.is_te else ROWS  # Transformer Engine keeps the narrow projections whole
+        for side in "q", "kv":
+            yield Rule(f"self_attention.linear_{side}_down_proj", (f"latent.{side}_down",), split=down_split)
+            if layout.is_te:
+                yield fused_norm(f"self_attention.linear_{side}_up_proj", f"latent.{side}_norm")
+            yield Rule(f"self_attention.linear_{side}_up_proj", (f"latent.{side}_up",), split=ROWS)
+        if not layout.is_te:
+            yield Rule("self_attention.q_layernorm", ("latent.q_norm",))
+            yield Rule("self_attention.kv_layernorm", ("latent.kv_norm",))
+
+    @classmethod
+    def is_in_args(cls, args: Config) -> bool:
+        return bool(args.get(SWITCH))
+
+    @classmethod
+    def extras(cls, args: Config, fields: Fields) -> Args:
+        return {} if args.get(EPSILON) in (None, fields.norm_eps) else {EPSILON: args[EPSILON]}
+
+    def megatron_notes(self, arch: Architecture) -> Iterator[str]:
+        if arch.norm_eps != EPSILON_OF_TRANSFORMERS:
+            yield (
+                f"Megatron's latent norms use the epsilon {arch.norm_eps:g}; "
+                f"those of transformers use {EPSILON_OF_TRANSFORMERS:g}."
+            )

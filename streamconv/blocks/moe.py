@@ -1,0 +1,128 @@
+"""A mixture of experts behind a router, perhaps with a shared expert."""
+
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from streamconv.blocks.mlp import mlp_parameters, mlp_rules
+from streamconv.model.architecture import Architecture, SizeOrZero, linear
+from streamconv.model.block import Args, Block, MegatronLayout, Position
+from streamconv.model.roles import Parameter
+from streamconv.model.rules import Rule
+from streamconv.model.settings import Config, Derived, Fields, Key
+
+EXPERT_NAMES = {
+    "sequential": "mlp.experts.local_experts.{expert}.linear_fc#.{param}",
+    "grouped": "mlp.experts.linear_fc#.{param}{expert}",
+    "stacked": "mlp.experts.experts.linear_fc#.{param}{expert}",  # in torch_dist, where the number is left empty
+}
+
+
+def expert_layers(args: Config, layers: int) -> tuple[int, ...]:
+    """Those that have experts, by Megatron's args."""
+    every = args.get("moe_layer_freq") or 1
+    pattern = [n % every == 0 for n in range(layers)] if isinstance(every, int) else every
+    return tuple(n for n in range(layers) if pattern[n] and args.get("num_experts"))
+
+
+def _write_expert_layers(sparse: tuple[int, ...], arch: Architecture) -> Args:
+    return {"moe_layer_freq": 1 if len(sparse) == arch.layers else [int(n in sparse) for n in range(arch.layers)]}
+
+
+class Moe(Block, frozen=True):
+    POSITION = Position.FEED_FORWARD
+
+    experts: SizeOrZero = 0
+    expert_layers: tuple[int, ...] = ()
+    expert_ffn: SizeOrZero = 0
+    top_k: SizeOrZero = 0
+    normalise_top_k: bool = True
+    router_score: str = "softmax"
+    router_bias: bool = False  # added to the scores that choose the experts, and not to their weights
+    router_scale: float = 1.0
+    router_groups: SizeOrZero = 1
+    router_top_groups: SizeOrZero = 1
+    router_group_best: SizeOrZero = 0  # a group scores the sum of so many of its best experts
+    shared_ffn: SizeOrZero = 0
+    shared_gate: bool = False
+    balance_loss: float = 0.0
+
+    ARGS = {
+        "experts": Key("num_experts", 0),
+        "expert_layers": Derived("moe_layer_freq", lambda args, f: expert_layers(args, f.layers), _write_expert_layers),
+        "expert_ffn": Key("moe_ffn_hidden_size", lambda fields: fields.ffn),
+        "top_k": Key("moe_router_topk", 2),
+        "router_score": Key("moe_router_score_function", "softmax"),
+        "normalise_top_k": Derived(
+            "moe_router_pre_softmax",
+            lambda args, f: not args.get("moe_router_pre_softmax") if f.router_score == "softmax" else f.top_k > 1,
+            lambda normalise, arch: {"moe_router_pre_softmax": not normalise},
+        ),
+        "router_bias": Key("moe_router_enable_expert_bias", False),
+        "router_scale": Key("moe_router_topk_scaling_factor", 1.0, null=1.0),
+        "router_groups": Key("moe_router_num_groups", 1, null=1),
+        "router_top_groups": Derived(
+            "moe_router_group_topk",
+            lambda args, fields: args.get("moe_router_group_topk") or fields.router_groups,
+            lambda count, arch: {"moe_router_group_topk": count if count < arch.router_groups else None},
+        ),
+        "router_group_best": Derived("moe_router_topk", lambda args, fields: fields.top_k // fields.router_top_groups),
+        "shared_ffn": Key("moe_shared_expert_intermediate_size", 0, null=0),
+        "shared_gate": Key("moe_shared_expert_gate", False),
+        "balance_loss": Derived(
+            "moe_aux_loss_coeff",
+            lambda args, fields: weight if isinstance(weight := args.get("moe_aux_loss_coeff"), float) else 0.0,
+            lambda weight, arch: {"moe_aux_loss_coeff": weight},
+        ),
+    }
+
+    def is_in(self, arch: Architecture, layer: int) -> bool:
+        return bool(self.experts) and layer in self.expert_layers
+
+    def parameters(self, arch: Architecture) -> Iterator[Parameter]:
+        """The router's bias is added to scores that differ in the third digit. Such a router may be kept wide too."""
+        yield from arch.norm_parameters("moe_norm", arch.hidden)
+        for parameter in linear("router", self.experts, arch.hidden, arch.mlp_bias):
+            yield replace(parameter, precision="kept_if_wider") if self.router_bias else parameter
+        if self.router_bias:
+            yield Parameter("router_bias", (self.experts,), is_trained=False, precision="kept")
+        yield from mlp_parameters("experts", self.expert_ffn, arch, self.experts)
+        if self.shared_ffn:
+            yield from mlp_parameters("shared", self.shared_ffn, arch)
+            if self.shared_gate:
+                yield from linear("shared_gate", 1, arch.hidden)
+
+    def idle_settings(self, arch: Architecture) -> Collection[str]:
+        if self.router_top_groups >= self.router_groups:
+            return "balance_loss", "router_groups", "router_top_groups", "router_group_best"
+        return ("balance_loss",)
+
+    def summary(self, arch: Architecture) -> str:
+        return f"top {self.top_k} of {self.experts} experts"
+
+    def cut_by_tp(self, arch: Architecture, layout: MegatronLayout) -> dict[str, int]:
+        return {"shared expert units": self.shared_ffn}
+
+    def megatron(self, arch: Architecture, layout: MegatronLayout) -> Iterator[Rule]:
+        yield Rule("pre_mlp_layernorm", ("moe_norm",))
+        yield Rule("mlp.router", ("router",))
+        yield Rule("mlp.router.expert_bias", ("router_bias",), bare=True)
+        yield from mlp_rules("experts", EXPERT_NAMES[layout.experts], layout.etp)
+        yield Rule("mlp.shared_experts.gate_weight", ("shared_gate",), bare=True)
+        yield from mlp_rules("shared", "mlp.shared_experts.linear_fc#", layout.tp)
+
+    @classmethod
+    def is_in_args(cls, args: Config) -> bool:
+        return bool(args.get("num_experts"))
+
+    @classmethod
+    def extras(cls, args: Config, fields: Fields) -> Args:
+        key = "moe_router_load_balancing_type"
+        return {key: "sinkhorn"} if fields.experts and args.get(key) == "sinkhorn" else {}
+
+    def launch_args(self, arch: Architecture, args: Args) -> Args:
+        return {
+            "moe_token_dispatcher_type": args.get("moe_token_dispatcher_type") or "alltoall",
+            "moe_router_dtype": args.get("moe_router_dtype", "fp32" if self.router_bias else None),
+            "sequence_parallel": args["tensor_model_parallel_size"] > 1 and args["transformer_impl"] != "local",
+        }

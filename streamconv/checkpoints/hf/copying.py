@@ -1,0 +1,43 @@
+"""A Model whose tensors all keep their names."""
+
+from msgspec.structs import replace
+
+from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints.hf.naming import Naming
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model, main_dtype, precise_roles
+from streamconv.model.roles import EMBEDDING
+from streamconv.tensors import View
+
+
+def unchecked(model: Model, ledger: Ledger) -> Model:
+    """Of no known family. Whatever is wider than most of it was kept so on purpose."""
+    carried = ledger.inventory.take_rest()
+    ledger.inventory.close(CONFIG)
+    if not carried and not ledger.inventory.is_incomplete and model.config is None:
+        ledger.refuse("The source has no tensor left to write.")
+    size = main_dtype(carried.values()).size
+    return replace(
+        model, carried=carried, precise=frozenset(name for name, t in carried.items() if t.dtype.size > size)
+    )
+
+
+def checked(naming: Naming, ledger: Ledger) -> Model:
+    """The tensors are checked against the config, and those that it does not know are carried too."""
+    inventory, arch, order = ledger.inventory, naming.model.arch, list(ledger.inventory.unclaimed)
+    carried, names, examples = {}, {}, {}
+    for stored in naming.stored:
+        names[stored.role], shape = [name for name in stored.names() if not inventory.was_dropped(name)], stored.shape
+        for name in names[stored.role]:
+            carried[name] = examples[stored.role] = inventory.take(name, shape)
+    for name, tensor in list(inventory.unclaimed.items()):  # a .bin file stores a tied head as a second name
+        if arch.tied and isinstance(tensor, View) and tensor.is_alias_of(examples.get(EMBEDDING)):
+            inventory.leave(name, "the same bytes as the embedding")
+    carried |= inventory.take_rest()
+    inventory.close(CONFIG)
+    precise = precise_roles(examples, arch, main_dtype(carried.values()))
+    return replace(
+        naming.model,
+        carried={name: carried[name] for name in order if name in carried},
+        precise=frozenset(name for role in precise for name in names[role]),
+    )

@@ -1,0 +1,68 @@
+"""Which of a family's forms a checkpoint has, and so under which name each role is stored."""
+
+from msgspec.structs import replace
+
+from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.model.family import Family
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model, precise_roles
+from streamconv.model.roles import EMBEDDING, Role
+from streamconv.model.rules import Rule, StoredTensor, bind
+from streamconv.tensors import DType, Tensor
+
+
+class Naming:
+    """`model` has the architecture and the config that the stored tensors bear out, and no tensor yet."""
+
+    def __init__(self, model: Model, family: Family, ledger: Ledger) -> None:
+        self.family, self.inventory = family, ledger.inventory
+        names = self.inventory.unclaimed
+        self.base = family.base if not names or any(name.startswith(family.base) for name in names) else ""
+        self.model = self._without_absent_predictions(model, ledger)
+        rules, *others = family.forms(self.base)
+        for form in others:
+            rules += form if self._is_stored(form[-1]) else ()
+        self.stored = bind(rules, self.model.arch, f"The family {family.model_type}")
+        embedding = next(stored.name() for stored in self.stored if stored.role == EMBEDDING)
+        if model.arch.tied and embedding not in self.inventory.stored_names and f"{family.head}.weight" in names:
+            self.inventory.rename(f"{family.head}.weight", embedding)  # safetensors keeps either name
+
+    def by_role(self, dtype: DType | None) -> Model:
+        """Takes every tensor that the family knows. `dtype` is the job's."""
+        inventory, arch = self.inventory, self.model.arch
+        tensors: dict[Role, Tensor] = {}
+        for stored in self.stored:
+            if stored.is_by_expert:
+                tensors |= stored.unpack(inventory.take_stack(stored.names(), stored.shape, dtype))
+            else:
+                tensors |= stored.unpack(inventory.take(stored.name(), stored.shape))
+        for name, role in self.family.repeated(arch, self.base).items():
+            if name in inventory.unclaimed:
+                problem = (
+                    f"{name} differs from the {role.module} that {CONFIG} ties it to, and the output keeps only one. "
+                    f"Untie them in the config (tie_word_embeddings), or give --drop {name}."
+                )
+                inventory.take_copy(name, tensors[role], problem)
+        return replace(self.model, tensors=tensors, precise=precise_roles(tensors, arch))
+
+    def _is_stored(self, rule: Rule) -> bool:
+        """Whether the checkpoint has the first name that this rule gives."""
+        role = next((role for role in self.model.arch.parameters if role.module in rule.modules), None)
+        return role is not None and StoredTensor(rule, (role,), ()).name(expert=0) in self.inventory.stored_names
+
+    def _without_absent_predictions(self, model: Model, ledger: Ledger) -> Model:
+        """transformers saves none of these layers and still announces them; and --drop may take them."""
+        arch, count, names = model.arch, model.arch.prediction_layers, self.inventory.unclaimed
+        layers = f"{self.base}{self.family.layers}"
+        while count and not any(name.startswith(f"{layers}.{arch.layers + count - 1}.") for name in names):
+            count -= 1
+        if count == arch.prediction_layers or self.inventory.is_incomplete or model.config is None:
+            return model
+        model = replace(model, architecture=arch.having(prediction_layers=count))
+        key = self.family.dialect.label("prediction_layers")
+        if key not in (model.config or {}):  # only the family's default announced them
+            return model
+        ledger.notes.append(
+            f"{key} becomes {count}: that many multi-token prediction layers are left, of {arch.prediction_layers}."
+        )
+        return replace(model, config=(model.config or {}) | {key: count})

@@ -1,0 +1,52 @@
+"""torch_dist: where each tensor lies among the keys."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.checkpoints.megatron import names
+from streamconv.checkpoints.megatron.layout import Layout
+from streamconv.model.architecture import Architecture
+from streamconv.model.rules import StoredTensor
+from streamconv.tensors import Shape
+
+COMMON = "common.pt"
+
+
+class DistKey(NamedTuple):
+    """`spellings` are keys that each hold the tensor. If they hold it for `layers` layers, this is the role's own."""
+
+    stored: StoredTensor
+    spellings: tuple[str, ...]
+    layers: int = 0
+
+    @property
+    def leading_axes(self) -> Shape:
+        return tuple(size for size in (self.layers, self.stored.experts) if size)
+
+    @property
+    def shape(self) -> Shape:
+        """Of all that a key holds."""
+        return self.leading_axes + self.stored.shape
+
+
+def dist_keys(arch: Architecture, stacks_layers: bool) -> Iterator[DistKey]:
+    """Each key, spelt first as Transformer Engine asks for it. For a few norms the local layers ask for another."""
+    te = Layout(experts="stacked")
+    local = {named.stored.role: named.stored for named in names.core(arch, replace(te, megatron_impl="local"))}
+    has_te_keys = all(block.HAS_TE_KEYS_WHEN_LOCAL for block in arch.used)
+    for stored in (named.stored for named in names.core(arch, te)):
+        role, prefix, layers = stored.role, "", 0
+        spellings = [stored.name(expert="")]
+        if not has_te_keys:
+            spellings.append(local[role].name(expert=""))
+        elif role.module == "moe_norm":
+            spellings.append(f"mlp.linear_fc1.layer_norm_{role.param}")
+        if prefixes := names.prediction_prefixes(role, arch):
+            prefix = prefixes[0]
+        elif role.layer is not None and stacks_layers:
+            prefix, layers = "decoder.layers.", arch.layers
+        elif role.layer is not None:
+            prefix = f"decoder.layers.{role.layer}."
+        yield DistKey(stored, tuple(prefix + name for name in dict.fromkeys(spellings)), layers)

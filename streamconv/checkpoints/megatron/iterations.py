@@ -1,0 +1,61 @@
+"""Finding one iteration of a Megatron run, from the folder that has the tracker file or from its own."""
+
+import re
+from contextlib import suppress
+
+from streamconv.checkpoints.checkpoint import Checkpoint, companions_in
+from streamconv.containers.damage import parsing
+from streamconv.errors import RefusedError, StreamconvError, some
+from streamconv.job import Job
+from streamconv.storage import Folder
+
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def detect(folder: Folder, named: str, job: Job) -> Checkpoint | None:
+    iteration, tracked = job.iteration, None
+    if TRACKER in folder.files and named in ("", TRACKER):
+        root = folder
+        if iteration is None:
+            iteration = tracked = _tracked(root)
+        name = "release" if iteration is None else f"iter_{iteration:07d}"
+        if name not in root.folders:
+            others = some([other for other in reversed(root.folders) if other.startswith("iter_")]) or "none"
+            raise RefusedError(f"{root.url} has no {name}. Give --iteration N for one that it has ({others}).")
+        folder = root.child(name)
+    elif _is_iteration(folder):
+        parent, found = folder.parent(), re.search(r"/iter_(\d+)$", folder.url)
+        root = parent if TRACKER in parent.files else folder
+        if iteration is not None and not (found and int(found[1]) == iteration):
+            raise RefusedError(f"{folder.url} is not iteration {iteration}. Give the folder that has the tracker file.")
+        iteration = int(found[1]) if found else None
+    else:
+        return None
+    if not _is_iteration(folder):
+        raise RefusedError(f"{folder.url} has neither mp_rank folders nor metadata.json. Is it still being saved?")
+    if tracked is None and TRACKER in root.files:
+        with suppress(StreamconvError):  # the job does not depend on it, and the trainer may be writing it
+            tracked = _tracked(root)
+    files = folder.walk()
+    tokenizer = {path.removeprefix("tokenizer/"): file for path, file in files.items() if path.startswith("tokenizer/")}
+    return Checkpoint(
+        format="megatron-dist" if "metadata.json" in files else "megatron",
+        url=folder.url,
+        files=files,
+        beside=companions_in(Folder(folder.url, tokenizer, ())) | companions_in(root),
+        iteration=iteration,
+        tracked=tracked,
+    )
+
+
+def _tracked(root: Folder) -> int | None:
+    with parsing(root.files[TRACKER], "tracker file"):
+        mark = root.files[TRACKER].read(0, 100).decode("utf-8-sig").strip()
+        return None if mark == "release" else int(mark)
+
+
+def _is_iteration(folder: Folder) -> bool:
+    has_chunks = ".metadata" in folder.files or any(name.endswith(".distcp") for name in folder.files)
+    return any(name.startswith("mp_rank_") for name in folder.folders) or (
+        has_chunks and "metadata.json" in folder.files
+    )

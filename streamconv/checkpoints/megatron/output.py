@@ -1,0 +1,120 @@
+"""What the outputs in all of Megatron's formats share: the layout, the args, the tracker and the flags."""
+
+from typing import Any
+
+from streamconv.blocks.moe import Moe, expert_layers
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.format import Written
+from streamconv.checkpoints.hf import family_choice
+from streamconv.checkpoints.megatron import flags, settings, training
+from streamconv.checkpoints.megatron.iterations import TRACKER
+from streamconv.checkpoints.megatron.layout import Layout
+from streamconv.checkpoints.megatron.layout_choice import chosen
+from streamconv.checkpoints.megatron.reading import Run
+from streamconv.containers.pickles import Global, Record
+from streamconv.job import Job
+from streamconv.model.block import Args
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model, with_dtype
+from streamconv.plans import OutputFile
+from streamconv.tensors import DType
+
+CHECKPOINT_VERSION = 3.0
+# The args that belong to the source's layout or to the process that saved it.
+OUTDATED = {
+    *("rank", "local_rank", "world_size", "batch_parallel_size", "save", "load", "model_parallel_size"),
+    *("transformer_pipeline_model_parallel_size", "pipeline_model_parallel_layout", "sequence_parallel"),
+    *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank", "use_dist_ckpt"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split", "use_legacy_models"),
+    *("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards", "orig_vocab_size", "spec"),
+}
+
+
+def run_of(model: Model) -> Run | None:
+    return model.native if isinstance(model.native, Run) else None
+
+
+def layout_for(model: Model, job: Job, ledger: Ledger, inherited: Layout | None = None) -> Layout:
+    """Refuses a model or a layout that Megatron cannot have. `inherited` stands in for a source run's layout."""
+    arch, run = model.arch, run_of(model)
+    with ledger.gathering():
+        family = family_choice.of_config(model.config, job)
+        settings.dialect_for(arch).require_expressible(arch, "Megatron", family.dialect if family else None)
+        ledger.notes += [note for block in arch.used for note in block.megatron_notes(arch)]
+    layout = chosen(job, arch, inherited or (run.layout if run else None))
+    ledger.stop_if_refused()
+    return layout
+
+
+class Output:
+    """`own_args` describe the output, and are its flags too. `args` has those of the source's run as well."""
+
+    def __init__(
+        self, model: Model, layout: Layout, job: Job, ledger: Ledger, ckpt_format: str, more: Args | None = None
+    ) -> None:
+        self.model, self.layout, self.ledger, self.run = model, layout, ledger, run_of(model)
+        self.iteration = self.run.iteration if self.run else None
+        self.folder = "release" if self.iteration is None else f"iter_{self.iteration:07d}"
+        self.vocab_rows = self._padded_vocab(job)
+        self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
+        kept = {key: value for key, value in self.run.args.items() if key not in OUTDATED} if self.run else {}
+        self.args = kept | self.own_args
+        if self.run and self.run.progress:
+            self.args["use_distributed_optimizer"] = self.run.progress.is_distributed
+
+    def common_state(self) -> dict[str, Any]:
+        """What every rank saves beside its tensors."""
+        common: dict[str, Any] = {
+            "args": Record.instance("argparse", "Namespace", self.args),
+            "checkpoint_version": CHECKPOINT_VERSION,
+            "iteration": self.iteration or 0,
+        }
+        if self.run and self.run.progress:
+            common |= training.common_state(self.run.progress, self.model.arch, self.layout, self.ledger)
+        return common
+
+    def written(self, weights: list[OutputFile], more_flags: Args | None = None) -> Written:
+        model = self.model
+        beside = companions.output_files(model, model.config and with_dtype(model.config, model.dtype))
+        launch_files, advice = flags.files(model, self.args, self.own_args | (more_flags or {}))
+        tracker = OutputFile.of(TRACKER, b"release" if self.iteration is None else b"%d" % self.iteration)
+        shown = self.layout.summary(model.arch) | {"vocab_rows": self.vocab_rows}
+        return Written([*weights, *beside, *launch_files, tracker], TRACKER, shown, advice)
+
+    def _padded_vocab(self, job: Job) -> int:
+        """A run's padding rows were trained with the rest, so their number stays unless the ranks cannot share it."""
+        layout, rows = self.layout, self.model.vocab_rows
+        if self.run:
+            pinned = self.run.args.get("padded_vocab_size")  # torch_dist may store fewer rows than its run had
+            rows = max(rows, pinned if type(pinned) is int and pinned < rows + (1 << 20) else 0)
+            has_outgrown_padding = job.extra_vocab and rows == self.model.arch.vocab
+            if not job.vocab_multiple and rows % layout.tp == 0 and not has_outgrown_padding:
+                return rows
+        padded = rows + -rows % (layout.vocab_multiple * layout.tp)
+        if self.run and padded > rows and not job.extra_vocab:
+            self.ledger.notes.append(
+                f"The vocabulary is padded further, to {padded:,} rows. They enter the softmax, so the loss moves."
+            )
+        return padded
+
+    def _model_args(self) -> Args:
+        arch, run = self.model.arch, self.run
+        args = settings.dialect_for(arch).write(arch) | self.layout.args()
+        if run and arch.has_experts and expert_layers(run.args, arch.layers) == arch.block(Moe).expert_layers:
+            args |= {key: run.args[key] for key in ("moe_layer_freq", "moe_aux_loss_coeff") if key in run.args}
+        if run and not run.knows_vocab:
+            args["vocab_size"] = None
+        return args
+
+    def _checkpoint_args(self, ckpt_format: str) -> Args:
+        dtype = self.model.dtype
+        return {
+            "padded_vocab_size": self.vocab_rows,
+            "add_position_embedding": self.run.args.get("add_position_embedding", True) if self.run else True,
+            "params_dtype": Global("torch", dtype.value),
+            "bf16": dtype is DType.BF16,
+            "fp16": dtype is DType.F16,
+            "ckpt_format": ckpt_format,
+            "no_save_optim": not self.model.states,
+            "no_save_rng": True,
+        }

@@ -1,0 +1,83 @@
+"""From a Model to torch_dist."""
+
+from collections.abc import Iterator, Mapping
+
+from streamconv.checkpoints.format import Written
+from streamconv.checkpoints.megatron import names, output
+from streamconv.checkpoints.megatron.dist_keys import COMMON, DistKey, dist_keys
+from streamconv.containers import dcp, dcp_writing, torch_save
+from streamconv.containers.dcp_writing import Chunk
+from streamconv.containers.documents import json_bytes
+from streamconv.job import Job
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model
+from streamconv.model.roles import Role
+from streamconv.model.rules import in_stored_order
+from streamconv.plans import OutputFile
+from streamconv.tensors import Shape, Tensor, interned
+from streamconv.transforms.positions import with_position_padding
+
+BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+def write(model: Model, job: Job, ledger: Ledger) -> Written:
+    """The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks."""
+    layout = output.layout_for(model, job, ledger)
+    model = with_position_padding(model, 0, ledger)
+    out = output.Output(model, layout, job, ledger, ckpt_format="torch_dist")
+    stacks_layers = out.own_args.get("moe_layer_freq", 1) == 1 and _has_like_layers(model)
+    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), stacks_layers))
+    by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
+    chunks: list[Chunk] = []
+    objects: dict[str, None] = {}
+    prepared = ((key.stored, _Prepared(key, by_prefix)) for key in keys)
+    for _, one, expert in in_stored_order(prepared):
+        chunks += one.chunks(expert)
+        objects |= one.objects(expert)
+    layouts, metadata = dcp_writing.lay_out(chunks, objects)
+    return out.written(
+        [
+            *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
+            OutputFile.of(f"{out.folder}/{dcp.METADATA}", metadata),
+            OutputFile(f"{out.folder}/{COMMON}", torch_save.lay_out(out.common_state())),
+            OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
+        ]
+    )
+
+
+def _has_like_layers(model: Model) -> bool:
+    arch = model.arch
+    kinds = [type(block) for layer, block in arch.blocks if layer is not None and layer < arch.layers]
+    return all(kinds.count(kind) == arch.layers for kind in set(kinds))
+
+
+class _Prepared:
+    """The weight and the optimizer's tensors under one DistKey, packed and cut into chunks once for all experts."""
+
+    def __init__(self, key: DistKey, by_prefix: Mapping[str, Mapping[Role, Tensor]]) -> None:
+        stored, axis = key.stored, 1 if key.stored.experts else 0
+        self.shape, self.rest = interned(key.shape), (0,) * (len(stored.shape) - 1)
+        self.layer: Shape = (stored.role.layer or 0,) if key.layers else ()
+        self.parts = [
+            (prefix + spelling, start, part)
+            for prefix, tensors in by_prefix.items()
+            if stored.role in tensors
+            for spelling in key.spellings
+            for start, part in dcp_writing.cut_rows(stored.pack(tensors), axis)
+        ]
+        self.counts = ".".join(map(str, key.leading_axes or (1,)))
+        self.extra_states = [name for spelling in key.spellings for name in names.extra_states(stored, spelling, True)]
+
+    def chunks(self, expert: int | None) -> Iterator[Chunk]:
+        index = self.layer if expert is None else (*self.layer, expert)
+        for key, start, part in self.parts:
+            yield Chunk(key, self.shape, (*index, start, *self.rest), part if expert is None else part.select(expert))
+
+    def objects(self, expert: int | None) -> dict[str, None]:
+        index = ".".join(map(str, self.layer if expert is None else (*self.layer, expert))) or "0"
+        return {f"{name}/shard_{index}_{self.counts}": None for name in self.extra_states}

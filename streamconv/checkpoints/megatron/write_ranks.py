@@ -1,0 +1,44 @@
+"""From a Model to Megatron Core's files, one for each rank."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from streamconv.checkpoints.format import Written
+from streamconv.checkpoints.megatron import names, output
+from streamconv.checkpoints.megatron.layout import Rank
+from streamconv.checkpoints.megatron.placement import Placement
+from streamconv.checkpoints.megatron.rank_reading import FILE
+from streamconv.containers import torch_save
+from streamconv.job import Job
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model
+from streamconv.plans import OutputFile
+from streamconv.transforms.positions import with_position_padding
+from streamconv.transforms.vocabulary import with_vocab_rows
+
+
+def write(model: Model, job: Job, ledger: Ledger) -> Written:
+    layout = output.layout_for(model, job, ledger)
+    model = with_position_padding(model, 0, ledger)
+    out = output.Output(model, layout, job, ledger, ckpt_format="torch")
+    tensors = with_vocab_rows(model, out.vocab_rows, ledger).tensors
+    states: dict[Rank, dict[str, Any]] = defaultdict(dict)
+    for stored, key, tensor in Placement(model.arch.having(vocab=out.vocab_rows), layout).scatter(tensors):
+        held = states[key.rank].setdefault(key.model, {})
+        held[key.name] = tensor
+        for name in names.extra_states(stored, key.name, layout.is_te):
+            held[name] = None  # which stands for no FP8 state
+        if layout.is_te and key.name.endswith("linear_proj.weight"):
+            held[key.name.replace("linear_proj.weight", "core_attention._extra_state")] = None
+    return out.written(rank_files(out, out.common_state(), states))
+
+
+def rank_files(out: output.Output, common: dict[str, Any], states: Mapping[Rank, dict[str, Any]]) -> list[OutputFile]:
+    layout = out.layout
+    return [
+        OutputFile(
+            f"{out.folder}/{layout.folder(rank)}/{FILE}", torch_save.lay_out(common | states[rank]), f"stage {rank.pp}"
+        )
+        for rank in layout.ranks()
+    ]

@@ -1,0 +1,124 @@
+"""A block is all that streamconv knows of one kind of computation. The kinds that ship are in `streamconv/blocks/`."""
+
+import functools
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from msgspec import Struct
+
+from streamconv.model.discovery import defined_in
+from streamconv.model.roles import Parameter
+from streamconv.model.rules import Rule
+
+if TYPE_CHECKING:
+    from streamconv.model.architecture import Architecture
+    from streamconv.model.settings import Config, Fields, Settings
+
+Args = dict[str, Any]  # Megatron's
+
+
+class Position(IntEnum):
+    """Where a block stands. A layer has at most one in ATTENTION, and one in FEED_FORWARD."""
+
+    BEFORE_LAYERS = 0
+    LAYER_START = 1
+    ATTENTION = 2
+    FEED_FORWARD = 3
+    LAYER_END = 4
+    AFTER_LAYERS = 5
+
+
+class MegatronLayout(Protocol):
+    """What a block's rules may depend on."""
+
+    @property
+    def tp(self) -> int: ...
+    @property
+    def etp(self) -> int: ...
+    @property
+    def is_te(self) -> bool: ...
+    @property
+    def experts(self) -> str: ...
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    """Its fields are its settings. Their names are unique among all blocks, so a family lists them side by side."""
+
+    POSITION: ClassVar[Position]
+    # A layer has the default block of a position unless it has another there.
+    IS_DEFAULT: ClassVar[bool] = False
+    # How Megatron's args spell the settings of a model that has this block. They may respell those of the Architecture.
+    ARGS: ClassVar["Settings"] = {}
+    # The same, for every model.
+    ARGS_OF_ANY_MODEL: ClassVar["Settings"] = {}
+    # The args that Megatron has no flag for and the launcher adds, each in words.
+    BY_LAUNCHER: ClassVar[Mapping[str, str]] = {}
+    # Whether Megatron's local layers for a model with this block save their norms under Transformer Engine's keys.
+    HAS_TE_KEYS_WHEN_LOCAL: ClassVar[bool] = True
+    TYPES: ClassVar[Mapping[str, Any]] = {}  # of its fields
+
+    def __init_subclass__(cls) -> None:
+        cls.TYPES = {**cls.TYPES, **inspect.get_annotations(cls, eval_str=True)}  # while a --family file is loaded
+
+    def is_in(self, arch: "Architecture", layer: int) -> bool:
+        """Whether that layer has this block. Outside the layers, `layer` is -1."""
+        return True
+
+    def parameters(self, arch: "Architecture") -> Iterator[Parameter]:
+        """Unfused and unsharded, in the order of use. A norm before the block is the block's."""
+        raise NotImplementedError(f"{type(self).__name__} does not say what its parameters are")
+
+    def idle_settings(self, arch: "Architecture") -> Collection[str]:
+        """Those that have no bearing on this model's logits."""
+        return ()
+
+    def summary(self, arch: "Architecture") -> str:
+        """A few words for `inspect`, if it is worth any."""
+        return ""
+
+    def cut_by_tp(self, arch: "Architecture", layout: MegatronLayout) -> Mapping[str, int]:
+        """The sizes that the TP size must divide, by what they count."""
+        return {}
+
+    def megatron(self, arch: "Architecture", layout: MegatronLayout) -> Iterable[Rule]:
+        """Its rules, named within the layer. They are in the order of creation, which the optimizer's buffers have."""
+        return ()
+
+    @classmethod
+    def is_in_args(cls, args: "Config") -> bool:
+        """Whether ARGS apply to a checkpoint with these args."""
+        return True
+
+    @classmethod
+    def extras(cls, args: "Config", fields: "Fields") -> Args:
+        """The args of any model that change this block's arithmetic, and that no setting holds."""
+        return {}
+
+    def launch_args(self, arch: "Architecture", args: Args) -> Args:
+        """What Megatron will not train this block without. `args` has those of the output and of the source's run."""
+        return {}
+
+    def megatron_notes(self, arch: "Architecture") -> Iterable[str]:
+        """What the user of a Megatron output must know."""
+        return ()
+
+
+Kinds = tuple[type[Block], ...]
+
+
+def fused_norm(linear: str, module: str) -> Rule:
+    """The rule for a norm that Transformer Engine makes a part of the linear that follows it."""
+    return Rule(f"{linear}.layer_norm_{{param}}", (module,))
+
+
+@functools.cache
+def shipped_kinds() -> Kinds:
+    found = [value for value in defined_in("streamconv.blocks") if isinstance(value, type) and issubclass(value, Block)]
+    return tuple(sorted((kind for kind in dict.fromkeys(found) if kind is not Block), key=_order))
+
+
+def _order(kind: type[Block]) -> tuple[bool, bool, int]:
+    """Defaults come first, since the last that fits a position takes it. This is the order of Megatron's args too."""
+    return not kind.IS_DEFAULT, kind.POSITION not in (Position.ATTENTION, Position.FEED_FORWARD), kind.POSITION

@@ -1,0 +1,1 @@
+"""Arithmetic on tensors. Each file has one operation: how it enters a recipe, and its kernel."""

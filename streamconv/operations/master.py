@@ -1,0 +1,22 @@
+"""An optimizer's fp32 copy of a weight as it is, unless it does not round to that weight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streamconv.errors import FailedError
+from streamconv.tensors import Array, Arrays, DType, Operation, Tensor, Values, arithmetic, elementwise
+
+
+def proved_master(master: Tensor, weight: Tensor, problem: str) -> Tensor:
+    return elementwise(Master(problem), [weight, master], master.dtype)
+
+
+@dataclass(frozen=True)
+class Master(Operation):
+    problem: str
+
+    def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
+        weight, master = inputs
+        if not arithmetic.rounds_to(arrays, *master, *weight):
+            raise FailedError(self.problem)
+        return master.bits

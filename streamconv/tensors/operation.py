@@ -1,0 +1,48 @@
+"""What arithmetic is to the rest of streamconv. Each operation is a frozen dataclass, since it travels to the workers.
+
+One kernel serves numpy and torch: `arrays.xp` is the library, and arrays hold raw bits (see `arrays.py`).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from streamconv.tensors.arrays import Array, Arrays
+from streamconv.tensors.dtypes import DType
+
+if TYPE_CHECKING:
+    from streamconv.tensors.lazy import Tensor
+
+
+class Values(NamedTuple):
+    bits: Array
+    dtype: DType
+
+
+class BadValuesError(Exception):
+    """Raised by a kernel. Its text follows the name of the tensor: "holds a NaN. Convert ..."."""
+
+
+class Operation(ABC):
+    """Each element of the result depends on the same element of each input, and on nothing else."""
+
+    @abstractmethod
+    def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
+        """The bits of the result. Inputs may be any part of their tensors, are broadcast, and must not be changed."""
+
+
+class BandOperation(ABC):
+    """Its result is made in bands of whole rows, on a grid that no task or rank can move."""
+
+    @property
+    def rows_together(self) -> int:
+        """A band has a multiple of so many rows, unless it is the last."""
+        return 1
+
+    def inputs_of(self, inputs: "Sequence[Tensor]", rows: range) -> "Sequence[Tensor]":
+        """The parts of the inputs that these rows of the result depend on."""
+        return [tensor.narrow(0, rows.start, rows.stop) for tensor in inputs]
+
+    @abstractmethod
+    def compute(self, arrays: Arrays, inputs: Sequence[Values], rows: range, dtype: DType) -> Array:
+        """The bits of those rows, from those parts, which must not be changed."""

@@ -1,0 +1,1 @@
+"""Changes from one Model to another that no format has a say in."""

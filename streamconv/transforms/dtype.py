@@ -1,0 +1,17 @@
+"""--dtype."""
+
+from msgspec.structs import replace
+
+from streamconv.model.model import Model, with_dtype
+from streamconv.model.roles import Role
+from streamconv.operations.cast import cast
+from streamconv.tensors import DType, Tensor
+
+
+def in_dtype(model: Model, dtype: DType) -> Model:
+    """Integers stay as they are, and so does what the model keeps precise."""
+
+    def changed(name: Role | str, tensor: Tensor) -> Tensor:
+        return cast(tensor, dtype) if tensor.dtype.is_float and name not in model.precise else tensor
+
+    return replace(model.with_each_weight(changed), config=model.config and with_dtype(model.config, dtype))
