@@ -10,7 +10,7 @@ import torch
 
 import streamconv
 from benchmarks import peers
-from streamconv.checkpoints import mega
+from streamconv.checkpoints.mega import reading as mega
 from streamconv.storage import local
 from tests.consumers.client import megatron_trainer
 

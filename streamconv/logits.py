@@ -7,6 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.containers import safetensors
 from streamconv.errors import RefusedError, some
@@ -14,7 +16,6 @@ from streamconv.sizes import format_size
 from streamconv.storage import local
 
 try:
-    import psutil
     import torch
     import transformers
     from safetensors.torch import load_file

@@ -33,7 +33,7 @@ class OutputFile(Struct, frozen=True):
         for extent in self.extents:
             if extent.offset != position or position % extent.tensor.dtype.size:
                 raise ValueError(f"{self.path} has a gap, an overlap or a misaligned tensor at {position}")
-            position = extent.end
+            position += extent.tensor.nbytes
 
     @property
     def size(self) -> int:
@@ -66,7 +66,8 @@ class Plan(Struct, frozen=True):
     def stored_views(self) -> Iterator[View]:
         for file in self.files:
             for extent in file.extents:
-                yield from extent.tensor.stored_views()
+                if not extent.is_literal:
+                    yield from extent.tensor.stored_views()
         for check in self.checks:
             yield from check.left.stored_views()
             yield from check.right.stored_views()

@@ -5,7 +5,6 @@ import torch
 from streamconv.tensors import DType, Literal, stored
 from streamconv.tensors.arrays import Arrays
 from streamconv.tensors.evaluation import Evaluator
-from streamconv.tensors.reading import Reader
 
 
 def raw(tensor):
@@ -17,7 +16,7 @@ def lazy(tensor, origin=""):
 
 
 def eager(tensor):
-    bits = Evaluator(Reader(Arrays(), 1 << 30)).array(tensor)
+    bits = Evaluator.within(Arrays(), 1 << 30).array(tensor)
     return torch.from_numpy(bits.copy()).view(getattr(torch, tensor.dtype.value))
 
 

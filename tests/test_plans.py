@@ -76,7 +76,12 @@ def test_no_chunk_of_a_distributed_checkpoint_waits_and_torch_loads_them(task_si
     monkeypatch.setattr(dcp_writing, "SHORTEST_RUN", 100_000)
     whole = torch.randn(3, 1001, 257)
     layouts, metadata = dcp_writing.lay_out(
-        [c for n in range(3) for c in dcp_writing.chunks_of("w", (3,), (n,), lazy(whole[n]))], {}
+        [
+            dcp_writing.Chunk("w", (3, 1001, 257), (n, row, 0), part)
+            for n in range(3)
+            for row, part in dcp_writing.cut_rows(lazy(whole[n]))
+        ],
+        {},
     )
     files = [OutputFile(path, extents, cuts=cuts) for path, (extents, cuts) in layouts.items()]
     plan = Plan((*files, OutputFile.of(".metadata", metadata)))

@@ -13,11 +13,11 @@ import zipfile
 import pytest
 import torch
 from safetensors import safe_open
-from streamconv.checkpoints.locating import locate
 
 import streamconv
 from benchmarks import synthetic
 from streamconv import plans
+from streamconv.checkpoints.catalogue import locate
 from streamconv.job import Job
 from streamconv.planning.planner import make_plan
 from streamconv.plans import flat_range

@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection
 from datetime import timedelta
 from shlex import quote
-from statistics import median
 
 from streamconv import manifest
 from streamconv.containers.dcp import METADATA, Index
@@ -65,7 +64,7 @@ def _gaps(files: list[File], saved: int) -> dict[File, int]:
     far = max(3 * (saved - times[first]), WORTH_A_NOTE)
     if 2 * len(times[first:]) <= len(files) or any(saved < _time(file) <= saved + far for file in files):
         return {}
-    usual_size = median(file.size for file in files)  # a small file is soon written
+    usual_size = sorted(file.size for file in files)[len(files) // 2]  # a small file is soon written
     before = [file for file in files if _time(file) < times[first] and 2 * file.size >= usual_size]
     after = [file for file in files if _time(file) > saved]
     return {file: _time(file) - times[first] for file in before} | {file: _time(file) - saved for file in after}

@@ -61,8 +61,10 @@ class Index:
 
     def tensor(self, key: str, origin: str = "") -> Tensor:
         shape, dtype = self.shapes[key]
-        boxes = [(offsets, sizes, place) for offsets, sizes, place in self._boxes[key] if place and prod(sizes)]
-        views = self._open(origin or key, dtype, [(sizes, place) for _, sizes, place in boxes])
+        boxes = [
+            (offsets, sizes, location) for offsets, sizes, location in self._boxes[key] if location and prod(sizes)
+        ]
+        views = self._open(origin or key, dtype, [(sizes, location) for _, sizes, location in boxes])
         try:
             return (
                 _tile(shape, [(box[0], view) for box, view in zip(boxes, views, strict=True)], ())
@@ -73,14 +75,14 @@ class Index:
             raise RefusedError(f"{self.metadata.url} lists {error} of {key}. Was the save interrupted?") from None
 
     def _parse(self, metadata: dict[str, Any]) -> dict[str, int]:
-        places, ends = {}, dict[str, int]()
+        locations, ends = {}, dict[str, int]()
         for index, record in metadata["storage_data"].items():
             info, offsets = record.state, index.state.get("offset")
             if info.get("transform_descriptors"):
                 raise RefusedError(f"{self.metadata.url} lists compressed chunks. Save it without stream extensions.")
             start, length = counts([info["offset"], info["length"]])
             path = unpickling.text(info["relative_path"])
-            places[unpickling.text(index.state["fqn"]), offsets and counts(offsets)] = Location(
+            locations[unpickling.text(index.state["fqn"]), offsets and counts(offsets)] = Location(
                 path, start, start + length
             )
             ends[path] = max(ends.get(path, 0), start + length)
@@ -95,7 +97,7 @@ class Index:
         for name, record in metadata["state_dict_metadata"].items():
             key = unpickling.text(name)
             if record.kind.name == "BytesStorageMetadata":
-                self.objects[key] = places[key, None]
+                self.objects[key] = locations[key, None]
                 continue
             properties, shape = record.state["properties"].state, counts(record.state["size"])
             self.shapes[key] = (
@@ -106,30 +108,30 @@ class Index:
             boxes = [(counts(chunk.state["offsets"]), counts(chunk.state["sizes"])) for chunk in record.state["chunks"]]
             if any(o + n > whole for box in boxes for o, n, whole in zip(*box, shape, strict=True) if prod(box[1])):
                 raise ValueError(f"a chunk lies outside {key}")
-            self._boxes[key] = [(offsets, sizes, places.get((key, offsets))) for offsets, sizes in boxes]
+            self._boxes[key] = [(offsets, sizes, locations.get((key, offsets))) for offsets, sizes in boxes]
         return ends
 
     def _open(self, key: str, dtype: DType, chunks: Sequence[tuple[Shape, Location]]) -> Iterator[Tensor]:
         """Chunks of one shape nearly always begin with the same bytes, and then need not be parsed again."""
-        kinds = [(sizes, dtype, place.stop - place.start) for sizes, place in chunks]
-        for kind, (sizes, place) in zip(kinds, chunks, strict=True):
+        kinds = [(sizes, dtype, location.stop - location.start) for sizes, location in chunks]
+        for kind, (sizes, location) in zip(kinds, chunks, strict=True):
             if kind not in self._heads:
-                view = self._parse_chunk(key, dtype, sizes, place)
-                head = self.files[place.path].read(place.start, min(view.offset, place.start + ALIGNMENT))
-                self._heads[kind] = head, replace(view, offset=view.offset - place.start)
+                view = self._parse_chunk(key, dtype, sizes, location)
+                head = self.files[location.path].read(location.start, min(view.offset, location.start + ALIGNMENT))
+                self._heads[kind] = head, replace(view, offset=view.offset - location.start)
         heads = [self._heads[kind] for kind in kinds]
         ranges = [(self.files[p.path], p.start, p.start + len(h)) for (_, p), (h, _) in zip(chunks, heads, strict=True)]
-        for (sizes, place), (head, view), found in zip(chunks, heads, read_many(ranges), strict=True):
+        for (sizes, location), (head, view), found in zip(chunks, heads, read_many(ranges), strict=True):
             if found == head and len(head) == view.offset:
-                view = replace(view, source=self.files[place.path], offset=place.start + view.offset, origin=key)
+                view = replace(view, source=self.files[location.path], offset=location.start + view.offset, origin=key)
             else:
-                view = self._parse_chunk(key, dtype, sizes, place)
+                view = self._parse_chunk(key, dtype, sizes, location)
             yield view.reshape(sizes)
 
-    def _parse_chunk(self, key: str, dtype: DType, sizes: Shape, place: Location) -> View:
-        view = torch_save.load(self.files[place.path], "", place.start, place.stop)
+    def _parse_chunk(self, key: str, dtype: DType, sizes: Shape, location: Location) -> View:
+        view = torch_save.load(self.files[location.path], "", location.start, location.stop)
         if not isinstance(view, View) or view.dtype is not dtype or view.numel != prod(sizes):
-            raise RefusedError(f"{self.files[place.path].url} has another chunk where {METADATA} puts one of {key}.")
+            raise RefusedError(f"{self.files[location.path].url} has another chunk where {METADATA} puts one of {key}.")
         return view.named(key)
 
 
@@ -140,7 +142,7 @@ def _may_end_at(file: File, end: int) -> bool:
 
 
 def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
-    """Cuts along one axis after another at every edge. Each cell must then lie in exactly one box."""
+    """Cuts along one axis after another at every edge. Each piece must then lie in exactly one box."""
     axis = len(corner)
     if axis == len(shape) and len(boxes) == 1:
         return boxes[0][1]

@@ -27,6 +27,10 @@ class Extent(Struct, frozen=True, gc=False):
         return self.offset + self.tensor.nbytes
 
     @property
+    def is_literal(self) -> bool:
+        return type(self.tensor) is View and type(self.tensor.source) is Literal
+
+    @property
     def literal_bytes(self) -> bytes:
         assert isinstance(self.tensor, View) and isinstance(self.tensor.source, Literal)
         return self.tensor.source.data

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 
 class Global(NamedTuple):
     module: str
@@ -21,7 +23,7 @@ class Persistent(NamedTuple):
     key: Any
 
 
-class Spelt(NamedTuple):
+class Spelt(Struct, frozen=True, gc=False):
     """Opcodes that were written once, for a value that recurs."""
 
     data: bytes
@@ -31,6 +33,13 @@ class Pairs(NamedTuple):
     """A dict whose items are made while it is written."""
 
     items: Iterable[tuple[Any, Any]]
+
+
+class Built(Struct, frozen=True, gc=False):
+    """The value `build(*parts)`, which has each part once and in that order. What many such share is spelt once."""
+
+    build: Callable[..., Any]
+    parts: tuple[Any, ...]
 
 
 class Record:
@@ -46,6 +55,9 @@ class Record:
         return Record(Global(module, name), (), state, called=False)
 
 
+_HOLE = Spelt(b"<a part goes here>")
+
+
 def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
     """Protocol 2, in the opcodes that `torch.load(weights_only=True)` reads. `convert` spells other types in these."""
     return op.PROTO + b"\x02" + _Speller(convert, {}).spell(value) + op.STOP
@@ -53,7 +65,7 @@ def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
 
 def spell(value: Any) -> Spelt:
     """A part of a pickle."""
-    return Spelt(_Speller(None, None).spell(value))
+    return Spelt(_WITHOUT_MEMO.spell(value))
 
 
 class _Speller:
@@ -61,18 +73,22 @@ class _Speller:
 
     def __init__(self, convert: Callable[[Any], Any] | None, memo: dict[Any, bytes] | None) -> None:
         self.convert, self.memo = convert, memo
+        self.templates: dict[Callable[..., Any], bytes] = {}
 
     def spell(self, item: Any) -> bytes:
         kind = type(item)
         if kind is str or kind is Global:
             return (self.memo and self.memo.get(item)) or self._spell_name(item)
+        if kind is Built:
+            template = self.templates.get(item.build)
+            return template % tuple(map(self.spell, item.parts)) if template else self._spell_first(item)
         if kind is Spelt:
             return item.data  # type: ignore[no-any-return]
-        if item is None or kind is bool:
-            return op.NONE if item is None else op.NEWTRUE if item else op.NEWFALSE
         if kind is int:
             size = item.bit_length() // 8 + 1
-            return op.LONG1 + bytes([size]) + int.to_bytes(item, size, "little", signed=True)
+            return b"%b%c%b" % (op.LONG1, size, int.to_bytes(item, size, "little", signed=True))
+        if item is None or kind is bool:
+            return op.NONE if item is None else op.NEWTRUE if item else op.NEWFALSE
         if kind is tuple:
             return self._spell_all(item) + op.TUPLE if item else op.EMPTY_TUPLE
         if kind is Record:
@@ -93,9 +109,16 @@ class _Speller:
 
     def _spell_all(self, items: Iterable[Any]) -> bytes:
         spelt = bytearray(op.MARK)
-        for item in items:
-            spelt += self.spell(item)
+        for data in map(self.spell, items):
+            spelt += data
         return bytes(spelt)
+
+    def _spell_first(self, item: Built) -> bytes:
+        """It enters its names in the memo, and leaves a template for the others."""
+        data = self.spell(item.build(*item.parts))
+        around = self.spell(item.build(*[_HOLE] * len(item.parts))).split(_HOLE.data)
+        self.templates[item.build] = b"%b".join(piece.replace(b"%", b"%%") for piece in around)
+        return data
 
     def _spell_name(self, name: str | Global) -> bytes:
         if isinstance(name, str):
@@ -108,3 +131,6 @@ class _Speller:
         number = len(self.memo).to_bytes(4, "little")
         self.memo[name] = op.LONG_BINGET + number
         return data + op.LONG_BINPUT + number
+
+
+_WITHOUT_MEMO = _Speller(None, None)

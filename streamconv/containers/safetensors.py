@@ -1,14 +1,19 @@
 """safetensors: a length, a JSON header, then the tensors with no gap. The library does not tell byte offsets."""
 
+import functools
 import json
 from collections.abc import Mapping
+from math import prod
 
 from streamconv.containers.damage import LARGEST_HEADER, MOST_TENSORS, counts, parsing, require_at_most
 from streamconv.containers.documents import parse_json
 from streamconv.containers.extents import Extent, Extents
 from streamconv.errors import RefusedError
 from streamconv.storage import File
-from streamconv.tensors import DType, Tensor, stored
+from streamconv.tensors import DType, Shape, Tensor, View
+from streamconv.tensors.lazy import row_major
+
+DTYPES = dict(DType.__members__)
 
 
 def index(file: File) -> dict[str, Tensor]:
@@ -23,21 +28,29 @@ def index(file: File) -> dict[str, Tensor]:
         header = parse_json(text)
         header.pop("__metadata__", None)
         tensors: dict[str, Tensor] = {}
-        position = 8 + length
+        position = start = 8 + length
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            if entry["dtype"] not in DType.__members__:
+            if entry["dtype"] not in DTYPES:
                 raise RefusedError(f"{name} in {file.url} has the dtype {entry['dtype']}, which torch cannot hold.")
-            dtype, shape = DType[entry["dtype"]], counts(entry["shape"])
-            if dtype is DType.F4:
-                shape = (*shape[:-1], shape[-1] // 2)
-            tensor = tensors[name] = stored(file, position, shape, dtype, name)
-            end = position + tensor.nbytes
-            if [8 + length + offset for offset in entry["data_offsets"]] != [position, end]:
+            if type(entry["shape"]) is not list:
+                raise ValueError(f"the shape of {name} is no list")
+            shape, dtype, strides, size = _form(entry["dtype"], *entry["shape"])
+            tensors[name] = View(shape, dtype, file, position, strides, name)
+            if entry["data_offsets"] != [position - start, position - start + size]:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
-            position = end
+            position += size
         if position != file.size:
             raise ValueError(f"it has {file.size:,} bytes, and its header describes {position:,}")
     return tensors
+
+
+@functools.lru_cache(4096, typed=True)
+def _form(dtype_name: str, *sizes: object) -> tuple[Shape, DType, Shape, int]:
+    """The shape, dtype, strides and bytes that an entry states. A model has many tensors and few of these."""
+    dtype, shape = DTYPES[dtype_name], counts(sizes)
+    if dtype is DType.F4:
+        shape = (*shape[:-1], shape[-1] // 2)
+    return shape, dtype, row_major(shape), prod(shape) * dtype.size
 
 
 def lay_out(tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:

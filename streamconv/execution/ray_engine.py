@@ -199,7 +199,8 @@ class RayEngine:
         self._dismiss(member)
         shares = [share for share in member.calls.values() if share is not None]
         self.backlog.give_back(shares)
-        self.failed_starts += not member.node
+        if not member.node:
+            self.failed_starts += 1
         self.attempts.update(list(member.calls.values()) or [None])
         log.warning("A Ray worker on %s %s. Its work goes to another.", member.host or "an unknown node", cause)
         if any(self.attempts[share] >= MOST_ATTEMPTS for share in shares):

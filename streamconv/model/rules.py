@@ -92,7 +92,7 @@ class StoredTensor(Struct, frozen=True):
 
     def resized(self, tensors: Mapping[Role, Tensor]) -> "StoredTensor":
         """The same rule over one rank's shares of its roles."""
-        shapes = tuple(tensors[role].shape[bool(self.experts) :] for role in self.roles)
+        shapes = tuple(tensors[role].shape[-len(shape) :] for role, shape in zip(self.roles, self.shapes, strict=True))
         return StoredTensor(self.rule, self.roles, shapes, self.groups, self.experts)
 
     def pack(self, tensors: Mapping[Role, Tensor]) -> Tensor:

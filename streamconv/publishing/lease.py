@@ -87,7 +87,7 @@ class Lease:
         while time.monotonic() < deadline:
             if (seen := self.volume.get(url)) is None:
                 return False
-            with suppress(ValueError, KeyError, TypeError):  # caught in the middle of a heartbeat
+            with suppress(ValueError, KeyError, TypeError, OverflowError):  # caught in the middle of a heartbeat
                 holder = json.loads(seen)
                 if holder["machine"] == _machine() and not _is_running(holder["pid"]):
                     return True
@@ -108,10 +108,9 @@ def _machine() -> str:
 
 
 def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, OverflowError):
-        return False
-    except PermissionError:
-        pass
-    return True
+    """False for one that has died and that its parent has yet to collect, too."""
+    import psutil
+
+    with suppress(psutil.Error):  # /proc may hide the processes of other users
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return bool(psutil.pid_exists(pid))

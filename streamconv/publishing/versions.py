@@ -121,7 +121,7 @@ class Versions:
                 if self._is_the_users(output):
                     continue
                 if kept < (self.job.keep_versions or 1) and output.files:
-                    kept += output.is_whole
+                    kept += 1 if output.is_whole else 0
                 elif not self._is_spared(name) and Output.at(self.volume, output.url) == output:  # still, that is
                     self._delete(output)
                     pruned += [output.url] if output.files else []

@@ -69,9 +69,11 @@ class Evaluator:
         return self.arrays.strided(self.reader.span(view.source, view.offset, view.end), view)
 
     def _copy(self, view: View, out: Array) -> None:
-        if view.end - view.offset > self.reader.budget:  # few elements from a long span: read it in halves
-            axes = range(len(view.shape))
-            self._fill_halves(view, out, max(axes, key=lambda axis: view.strides[axis] * (view.shape[axis] > 1)))
+        if (
+            view.end - view.offset > self.reader.budget and view.numel > 1
+        ):  # few elements from a long span: read it in halves
+            axes = [axis for axis, size in enumerate(view.shape) if size > 1]
+            self._fill_halves(view, out, max(axes, key=view.strides.__getitem__))
         elif _is_transposed(view) and self.arrays.device == "cpu":
             source = self._strided(view)
             for start in range(0, view.shape[-1], TRANSPOSED_COLUMNS):

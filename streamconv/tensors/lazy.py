@@ -113,7 +113,7 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         raise NotImplementedError
 
     def _broadcast(self, axis: int, size: int) -> "Tensor":
-        """Stretch an axis of length 1."""
+        """Widen an axis of length 1."""
         raise NotImplementedError
 
     def _split(self, axis: int, inner: int) -> "Tensor":
@@ -232,7 +232,7 @@ class Concat(Tensor, frozen=True, gc=False):
 
     def _split(self, axis: int, inner: int) -> Tensor:
         if axis != self.axis:
-            return concat([part._split(axis, inner) for part in self.parts], self.axis + (axis < self.axis))
+            return concat([part._split(axis, inner) for part in self.parts], _after_split(self.axis, axis))
         # Runs of whole rows lie within one part. A row that crosses a bound is a concat along the inner axis.
         edges = sorted({edge for bound in self.bounds for edge in (bound // inner, -(-bound // inner))})
         runs = []
@@ -247,7 +247,7 @@ class Concat(Tensor, frozen=True, gc=False):
     def _merge(self, axis: int) -> Tensor:
         if self.axis == axis + 1 and self.shape[axis] > 1:
             return super()._merge(axis)
-        return concat([part._merge(axis) for part in self.parts], self.axis - (axis < self.axis))
+        return concat([part._merge(axis) for part in self.parts], self.axis - 1 if axis < self.axis else self.axis)
 
 
 class Merged(Tensor, frozen=True, gc=False):
@@ -260,7 +260,7 @@ class Merged(Tensor, frozen=True, gc=False):
         return self.inner.views()
 
     def permute(self, order: Shape) -> Tensor:
-        pairs = [(a, a + 1) if a == self.axis else (a + (a > self.axis),) for a in order]
+        pairs = [(a, a + 1) if a == self.axis else (_after_split(a, self.axis),) for a in order]
         return self.inner.permute(sum(pairs, ()))._merge(order.index(self.axis))
 
     def _select(self, index: int) -> Tensor:
@@ -271,7 +271,7 @@ class Merged(Tensor, frozen=True, gc=False):
 
     def _narrow(self, axis: int, start: int, stop: int) -> Tensor:
         if axis != self.axis:
-            return self.inner._narrow(axis + (axis > self.axis), start, stop)._merge(self.axis)
+            return self.inner._narrow(_after_split(axis, self.axis), start, stop)._merge(self.axis)
         width, boxes = self.inner.shape[axis + 1], []
         while start < stop:  # at most three boxes: the end of a row, whole rows, the start of a row
             row, column = divmod(start, width)
@@ -283,11 +283,11 @@ class Merged(Tensor, frozen=True, gc=False):
         return concat(boxes, axis)
 
     def _broadcast(self, axis: int, size: int) -> Tensor:
-        return self.inner._broadcast(axis + (axis > self.axis), size)._merge(self.axis)
+        return self.inner._broadcast(_after_split(axis, self.axis), size)._merge(self.axis)
 
     def _split(self, axis: int, inner: int) -> Tensor:
         if axis != self.axis:
-            return self.inner._split(axis + (axis > self.axis), inner)._merge(self.axis + (axis < self.axis))
+            return self.inner._split(_after_split(axis, self.axis), inner)._merge(_after_split(self.axis, axis))
         width = self.inner.shape[axis + 1]
         if inner == width:
             return self.inner
@@ -391,6 +391,7 @@ def whole_file(file: File) -> View:
     return stored(file, 0, (file.size,), DType.U8)
 
 
+@functools.lru_cache(4096)
 def zeros(shape: Shape, dtype: DType) -> View:
     return View(shape, dtype, Literal(bytes(dtype.size)), 0, (0,) * len(shape))
 
@@ -420,6 +421,11 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 @functools.lru_cache(4096)
 def _rest(values: Shape) -> Shape:
     return values[1:]
+
+
+def _after_split(axis: int, split: int) -> int:
+    """The number of `axis` once the axis `split` has become two."""
+    return axis + 1 if axis > split else axis
 
 
 def _put(values: Shape, axis: int, *new: int) -> Shape:

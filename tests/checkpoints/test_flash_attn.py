@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 import streamconv
-from streamconv.checkpoints import flash_attn as writer
+from streamconv.checkpoints.flash_attn import writing as writer
 from tests.consumers.client import flash_attn
 from tests.eager import same_bits
 from tests.models import DATA, config_of, edit_weights, stored_logits, tiny, weights

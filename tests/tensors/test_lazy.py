@@ -1,6 +1,7 @@
 """Random chains of lazy operations give what eager torch gives, on both array libraries."""
 
 import math
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
@@ -9,21 +10,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamconv.errors import FailedError
-from streamconv.tensors import DType, Literal, concat, cutting, stored, zeros
+from streamconv.operations.cast import cast
+from streamconv.tensors import BandOperation, DType, Literal, computed, concat, cutting, stack, stored, zeros
 from streamconv.tensors.arrays import Arrays, TorchArrays
 from streamconv.tensors.evaluation import Evaluator
-from streamconv.tensors.reading import Reader
 from tests.eager import lazy, raw
 
 FLOATS = [DType.F16, DType.BF16, DType.F32]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEPS = ["narrow", "reshape", "permute", "concat", "cast", "select", "computed"]
 libraries = pytest.mark.parametrize("arrays", [Arrays(), TorchArrays(DEVICE)], ids=["numpy", "torch"])
 
 
 def evaluate(tensor, arrays, tile=1 << 20, budget=1 << 20):
-    evaluator = Evaluator(Reader(arrays, budget))
+    evaluator = Evaluator.within(arrays, budget)
     with mock.patch.object(cutting, "LONG_RUN", tile // 2):
-        return b"".join(data for stretch in cutting.stretches(tensor) for data in evaluator.stream(stretch, tile))
+        return b"".join(data for segment in cutting.segments(tensor) for data in evaluator.stream(segment, tile))
+
+
+@dataclass(frozen=True)
+class UpsideDown(BandOperation):
+    height: int
+
+    def inputs_of(self, inputs, rows):
+        return [inputs[0].narrow(0, self.height - rows.stop, self.height - rows.start)]
+
+    def compute(self, arrays, inputs, rows, dtype):
+        return arrays.xp.flip(inputs[0].bits, (0,))
 
 
 @st.composite
@@ -40,9 +53,7 @@ def recipes(draw, shape=None, dtype=None, depth=4):
     """A lazy tensor and its eager twin."""
     shape = shape or tuple(draw(st.lists(st.integers(1, 6), min_size=1, max_size=3)))
     dtype = dtype or draw(st.sampled_from(FLOATS))
-    step = draw(
-        st.sampled_from(["narrow", "reshape", "permute", "concat", "cast"] if depth else ["stored"] * 5 + ["0"])
-    )
+    step = draw(st.sampled_from(STEPS if depth else ["stored"] * 5 + ["0", "stack", "stack", "stack"]))
     axis = draw(st.integers(0, len(shape) - 1))
 
     def inner(shape, dtype=dtype):
@@ -68,9 +79,24 @@ def recipes(draw, shape=None, dtype=None, depth=4):
         first = draw(st.integers(1, shape[axis] - 1))
         tensors, eagers = zip(inner(resized(first)), inner(resized(shape[axis] - first)), strict=True)
         return concat(tensors, axis), torch.cat(eagers, axis)
+    if step == "select":
+        index = draw(st.integers(0, 2))
+        tensor, eager = inner((3, *shape))
+        return tensor.select(index), eager[index]
+    if step == "computed":
+        tensor, eager = inner(shape)
+        with mock.patch("streamconv.tensors.lazy.BAND_ELEMENTS", draw(st.sampled_from([1, 7, 100]))):
+            return computed(UpsideDown(shape[0]), [tensor], shape, dtype), eager.flip(0)
+    if step == "stack" and len(shape) > 1:
+        tensors, eagers = zip(*(stored_twins(draw, shape[1:], dtype) for _ in range(shape[0])), strict=True)
+        return stack(tensors), torch.stack(eagers)
     if step == "cast":
         tensor, eager = inner(shape, draw(st.sampled_from(FLOATS)))
-        return tensor.cast(dtype), eager.to(getattr(torch, dtype.value))
+        return cast(tensor, dtype), eager.to(getattr(torch, dtype.value))
+    return stored_twins(draw, shape, dtype)
+
+
+def stored_twins(draw, shape, dtype):
     generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
     eager = torch.randn(shape, generator=generator).to(getattr(torch, dtype.value))
     misalignment = draw(st.integers(0, 3))
@@ -78,7 +104,7 @@ def recipes(draw, shape=None, dtype=None, depth=4):
 
 
 @libraries
-@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@settings(max_examples=800, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_any_range_of_any_recipe_equals_eager_torch(arrays, data):
     tensor, eager = data.draw(recipes(depth=data.draw(st.integers(1, 6))))
@@ -107,7 +133,7 @@ def test_casts_round_as_torch_does_and_give_one_nan(arrays, old, new):
     fits = ~(values.isfinite() & expected.isinf())
     nan = {DType.F16: 0x7E00, DType.BF16: 0x7FC0, DType.F32: 0x7FC00000}[new]
     bits = expected.view(torch.int16 if new.size == 2 else torch.int32).masked_fill(values.isnan(), nan)
-    assert evaluate(lazy(values[fits]).cast(new), arrays) == raw(bits[fits])
+    assert evaluate(cast(lazy(values[fits]), new), arrays) == raw(bits[fits])
 
 
 @libraries
@@ -118,14 +144,14 @@ def test_casts_round_as_torch_does_and_give_one_nan(arrays, old, new):
 )  # fmt: skip
 def test_a_finite_value_that_would_overflow_is_an_error(arrays, value, old, new):
     with pytest.raises(FailedError, match="w holds a value too large"):
-        evaluate(lazy(torch.tensor([1.0, value], dtype=old), "w").cast(new), arrays)
+        evaluate(cast(lazy(torch.tensor([1.0, value], dtype=old), "w"), new), arrays)
 
 
 @libraries
 def test_scalars_and_empty_tensors_survive_every_operation(arrays):
-    scalar = lazy(torch.tensor(1.5)).cast(DType.BF16)
+    scalar = cast(lazy(torch.tensor(1.5)), DType.BF16)
     assert evaluate(scalar.reshape((1, 1)).reshape(()), arrays) == raw(torch.tensor(1.5, dtype=torch.bfloat16))
-    empty = lazy(torch.zeros(0, 3)).cast(DType.F16)
+    empty = cast(lazy(torch.zeros(0, 3)), DType.F16)
     assert evaluate(concat([empty, empty], 1).reshape((0,)), arrays) == b""
 
 

@@ -21,6 +21,7 @@ SIZE_ARGS = {
     "vocab_multiple": "make_vocab_size_divisible_by",
 }
 MOST_RANKS = 1 << 16
+FILE = "model_optim_rng.pt"  # in each rank's folder
 
 
 class Rank(NamedTuple):

@@ -44,7 +44,8 @@ def layers_by_stage(layout: Layout, layers: int) -> tuple[int, ...]:
     pp, first, last = layout.pp, layout.first_stage_layers, layout.last_stage_layers
     if pp == 1 and (first or last or layout.vpp > 1):
         raise ValueError("--vpp, --first-stage-layers and --last-stage-layers need a pipeline. Give --pp 2 or more.")
-    stages, rest = pp - bool(first) - bool(last), layers - (first or 0) - (last or 0)
+    ends = [count for count in (first, last) if count]
+    stages, rest = pp - len(ends), layers - sum(ends)
     if (rest < stages or rest % stages) if stages else rest:
         if first or last:
             raise ValueError(

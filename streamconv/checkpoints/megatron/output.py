@@ -6,11 +6,11 @@ from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.megatron import flags, settings, training
+from streamconv.checkpoints.megatron import flags, runs, settings
 from streamconv.checkpoints.megatron.iterations import TRACKER
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.layout_choice import chosen
-from streamconv.checkpoints.megatron.reading import Run
+from streamconv.checkpoints.megatron.runs import Run
 from streamconv.containers.pickles import Global, Record
 from streamconv.job import Job
 from streamconv.model.block import Args
@@ -70,7 +70,7 @@ class Output:
             "iteration": self.iteration or 0,
         }
         if self.run and self.run.progress:
-            common |= training.common_state(self.run.progress, self.model.arch, self.layout, self.ledger)
+            common |= runs.common_state(self.run.progress, self.model.arch, self.layout, self.ledger)
         return common
 
     def written(self, weights: list[OutputFile], more_flags: Args | None = None) -> Written:

@@ -10,7 +10,7 @@ from streamconv.blocks.moe import Moe
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.megatron import names
 from streamconv.checkpoints.megatron.description import saved_args
-from streamconv.checkpoints.megatron.layout import MOST_RANKS, SIZE_ARGS, Layout, Rank
+from streamconv.checkpoints.megatron.layout import FILE, MOST_RANKS, SIZE_ARGS, Layout, Rank
 from streamconv.checkpoints.megatron.placement import Placement, RankKey
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
@@ -21,7 +21,6 @@ from streamconv.model.roles import EMBEDDING, HEAD, Role
 from streamconv.model.rules import StoredTensor
 from streamconv.tensors import Tensor, View
 
-FILE = "model_optim_rng.pt"
 DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
 EMBEDDINGS = ("embedding.word_embeddings.weight", names.LEGACY + "embedding/word_embeddings/weight")
 PAI_HEAD = "lm_head/weight"  # Pai's converter puts the head on the first stage as well, where its model never looks

@@ -1,30 +1,17 @@
 """From any Megatron checkpoint to a Model."""
 
-from msgspec import Struct
-
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.megatron import description, training
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
-from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
+from streamconv.checkpoints.megatron.runs import Run
 from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, precise_roles
-
-
-class Run(Struct, frozen=True):
-    """What a Megatron target keeps of a Megatron source."""
-
-    args: Args
-    layout: Layout
-    iteration: int | None
-    progress: training.Progress | None
-    knows_vocab: bool  # or the padding counts as tokens
 
 
 def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:

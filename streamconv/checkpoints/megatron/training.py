@@ -3,8 +3,6 @@
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
-
 from streamconv.checkpoints import save_times
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
@@ -14,6 +12,7 @@ from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
+from streamconv.checkpoints.megatron.runs import RESHARDABLE, Progress
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
 from streamconv.job import Job
@@ -29,17 +28,8 @@ from streamconv.tensors import DType, Tensor, View
 TRAIN_STATE = "train_state.pt"
 COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 BESIDE_OPTIMIZER = ("opt_param_scheduler", "num_floating_point_operations_so_far")
-RESHARDABLE = "fully_reshardable"
 UNFIT = (ValueError, LookupError, TypeError, AttributeError)  # from state that is not laid out as expected
 LEAVE_IT = "Give --weights-only to leave the training state behind."
-
-
-class Progress(Struct, frozen=True):
-    """The training state that is not the size of the model. The dense optimizer comes before the experts'."""
-
-    optimizers: list[dict[str, Any]]
-    beside: dict[str, Any]
-    is_distributed: bool
 
 
 def is_wanted(saved: RankFiles | DistFiles, job: Job, needs: Needs, ledger: Ledger) -> bool:
@@ -126,28 +116,6 @@ def counters(checkpoint: Checkpoint) -> Args:
     return found
 
 
-def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger: Ledger) -> dict[str, Any]:
-    """The small state for that layout. Experts have an optimizer of their own if their ranks are not the dense ones."""
-    parts = progress.optimizers[:1]
-    if arch.has_experts and (layout.ep > 1 or layout.etp != layout.tp):
-        parts = (
-            [*parts, *progress.optimizers[1:]] if progress.optimizers[1:] else [*parts, _for_experts(parts[0], arch)]
-        )
-    if arch.has_experts:
-        fits = "EP above 1, or ETP other than TP" if parts[1:] else "EP 1 and ETP equal to TP"
-        ledger.notes.append(
-            f"Megatron loads this optimizer state with {fits}. For the other case, convert with that --ep."
-        )
-    metadata: dict[str, Any] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    if progress.is_distributed:
-        parts = [part | {"param_state_sharding_type": RESHARDABLE} for part in parts]
-        metadata["distrib_optim_sharding_type"] = RESHARDABLE
-    return progress.beside | {
-        "optimizer": dict(enumerate(parts)) if parts[1:] else parts[0],
-        "content_metadata": metadata,
-    }
-
-
 def _require_known(saved: RankFiles | DistFiles, args: Args, weights: dict[Role, Tensor], job: Job) -> None:
     metadata = saved.common.get("content_metadata")
     form = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
@@ -191,15 +159,3 @@ def _progress(parts: list[Any], common: dict[str, Any], is_distributed: bool) ->
         scaler = {"grad_scaler": kept(part["grad_scaler"])} if "grad_scaler" in part else {}
         optimizers.append({"optimizer": small} | scaler if "optimizer" in part else small)
     return Progress(optimizers, kept({key: common[key] for key in BESIDE_OPTIMIZER if key in common}), is_distributed)
-
-
-def _for_experts(dense: dict[str, Any], arch: Architecture) -> dict[str, Any]:
-    """The groups that the experts' parameters were in."""
-    inner = dense.get("optimizer", dense)
-    groups = [
-        group
-        for group in inner["param_groups"]
-        if not group.get("is_decoupled_lr") and (group.get("wd_mult") or arch.mlp_bias)
-    ]
-    inner = inner | {"param_groups": [group | {"is_expert_parallel": True} for group in groups]}
-    return dense | {"optimizer": inner} if "optimizer" in dense else inner

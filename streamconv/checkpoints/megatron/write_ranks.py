@@ -6,9 +6,8 @@ from typing import Any
 
 from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.megatron import names, output
-from streamconv.checkpoints.megatron.layout import Rank
+from streamconv.checkpoints.megatron.layout import FILE, Rank
 from streamconv.checkpoints.megatron.placement import Placement
-from streamconv.checkpoints.megatron.rank_reading import FILE
 from streamconv.containers import torch_save
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
