@@ -106,10 +106,12 @@ class Evaluator:
             return tensor.operation.compute(self.arrays, values, tensor.dtype)
 
 
-def _compute_bands(reader: Reader, source: Computed, start: int, stop: int) -> Array:
+def _compute_bands(reader: Reader, source: Computed, start: int, data: Array) -> None:
     arrays, evaluator, operation = reader.arrays, Evaluator(reader), source.operation
-    first, last = start // source.row_size, stop // source.row_size
-    out = arrays.empty((last - first, *source.shape[1:]), source.dtype)
+    first, last = start // source.row_size, (start + len(data)) // source.row_size
+    if first == last:
+        return
+    out = data.view(arrays.bits[source.dtype.size]).reshape(last - first, *source.shape[1:])
     is_held = reader.hold(operation.inputs_of(source.inputs, range(first, last)))
     for top in range(first, last, source.band):
         rows = range(top, min(top + source.band, last))
@@ -119,7 +121,6 @@ def _compute_bands(reader: Reader, source: Computed, start: int, stop: int) -> A
         values = [Values(evaluator.array(tensor), tensor.dtype) for tensor in inputs]
         with _blaming(inputs, source.dtype):
             out[top - first : rows.stop - first] = operation.compute(arrays, values, rows, source.dtype)
-    return out.reshape(-1).view(arrays.xp.uint8)
 
 
 @contextmanager

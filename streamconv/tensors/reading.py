@@ -10,6 +10,7 @@ from msgspec import Struct
 from streamconv.storage import Buffer, File, local, read_many
 from streamconv.storage.pages import Pages
 from streamconv.tensors.arrays import Array, Arrays
+from streamconv.tensors.dtypes import DType
 from streamconv.tensors.lazy import Tensor
 from streamconv.tensors.sources import Computed, Literal, Source
 
@@ -19,8 +20,8 @@ SMALL_GAP = 16 << 10
 READ_ON = 256
 MOST_MAPS = 256  # for each task. The kernel allows a process 65,530, so further files are read plainly
 
-# Gives a range of whole bands of a computed source, as bytes on the device, with that reader for its inputs.
-Compute = Callable[["Reader", Computed, int, int], Array]
+# Fills bytes on the device with whole bands of a computed source, from that offset on. The reader is for its inputs.
+Compute = Callable[["Reader", Computed, int, Array], None]
 
 
 class _Run(Struct, eq=False, gc=False):
@@ -40,6 +41,7 @@ class Reader:
         self.held: dict[Source, list[_Run]] = {}
         self.maps: dict[File, Pages | None] = {}
         self.of_inputs: Reader | None = None
+        self.last_bands: dict[Source, _Run] = {}
         self.unheld = 0
         self.bytes_read = 0
 
@@ -98,7 +100,7 @@ class Reader:
         """Let go of every file, even if a traceback still refers to its bytes."""
         for pages in filter(None, self.maps.values()):
             pages.close()
-        self.held, self.maps = {}, {}
+        self.held, self.maps, self.last_bands = {}, {}, {}
         if self.of_inputs:
             self.of_inputs.close()
             self.budget, self.of_inputs = self.budget + self.of_inputs.budget, None
@@ -135,9 +137,7 @@ class Reader:
         unmapped = []
         for run in runs:
             if isinstance(run.source, Computed):
-                inputs = self._reader_of_inputs()
-                run.array = self.compute(inputs, run.source, run.start, run.stop)
-                self.bytes_read, inputs.bytes_read = self.bytes_read + inputs.bytes_read, 0
+                self._compute(run, run.source)
                 continue
             self.bytes_read += run.stop - run.start
             if not isinstance(run.source, File):
@@ -147,6 +147,19 @@ class Reader:
         fetched = read_many([(file, run.start, run.stop) for run, file in unmapped])
         for (run, _), data in zip(unmapped, fetched, strict=True):
             run.data = memoryview(data)
+
+    def _compute(self, run: _Run, source: Computed) -> None:
+        """One step mostly ends within the band that the next begins in, so each source's last band is kept."""
+        inputs, xp, done = self._reader_of_inputs(), self.arrays.xp, 0
+        run.array = self.arrays.empty((run.stop - run.start,), DType.U8).view(xp.uint8)
+        if (kept := self.last_bands.pop(source, None)) and kept.start == run.start:
+            run.array[: (done := len(kept.array))] = kept.array
+        self.compute(inputs, source, run.start + done, run.array[done:])
+        self.bytes_read, inputs.bytes_read = self.bytes_read + inputs.bytes_read, 0
+        start, stop = source.bands_around(run.stop - 1, run.stop)
+        self.last_bands[source] = _Run(source, start, stop, array=xp.asarray(run.array[start - run.start :], copy=True))
+        while _size(list(self.last_bands.values())) > self.budget // 8 and len(self.last_bands) > 1:
+            del self.last_bands[next(iter(self.last_bands))]
 
     def _map(self, run: _Run) -> bool:
         if not isinstance(run.source, File):
