@@ -66,7 +66,8 @@ def _convert(job: Job, checkpoint: Checkpoint, progress: Progress | None) -> Res
                 output = _survey(destination, checkpoint)
         result = Result(status="up-to-date", output=output.url, source_changed=False, iteration=checkpoint.iteration)
         if destination.is_done(output):
-            return result if job.dry_run else replace(result, pruned=running.tidy(destination, output))
+            pruned, is_backfill = ((), False) if job.dry_run else running.tidy(destination, output)
+            return replace(result, pruned=pruned, is_backfill=is_backfill)
         planned = planner.make_plan(job, checkpoint)
         summary = Summary.of(job, checkpoint, planned)
         result = replace(result, status="rehearsed", output=output.url, source_changed=True, summary=summary)

@@ -118,6 +118,7 @@ class Result(Struct, frozen=True, kw_only=True):
     iteration: int | None
     summary: Summary | None = None
     pruned: tuple[str, ...] = ()
+    is_backfill: bool = False
     advice: str = ""
     engine: str = ""
     bytes_written: int = 0

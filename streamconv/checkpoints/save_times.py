@@ -10,6 +10,8 @@ from collections.abc import Collection
 from datetime import timedelta
 from shlex import quote
 
+from zlib_ng.zlib_ng import crc32
+
 from streamconv import manifest
 from streamconv.containers.dcp import METADATA, Index
 from streamconv.model.ledger import Ledger
@@ -34,17 +36,21 @@ def check(index: Index, ledger: Ledger, vouched_for: Collection[File] = ()) -> N
     out_of_turn = {*files} - {*in_time} | ({*early} if 2 * len(early) <= len(files) else set())
     gaps = _gaps(files, saved)
     suspects = [file for file in files if (file in out_of_turn or file in gaps) and file not in vouched_for]
-    if not suspects or _is_own_output(index.metadata):
-        return
+    records = _own_records(index.metadata) if suspects else {}
     for file in suspects:
+        if file.name in records:
+            if not _begins_as_recorded(file, records[file.name]):
+                ledger.refuse(f"{file.url} is not the file that {manifest.NAME} lists. Copy the right one.")
+            continue
+        if_right = f"If it is the right one, say so: `touch -r {quote(index.metadata.url)} {quote(file.url)}`."
         gap = gaps.get(file, 0)
         when = f"{file.url} was written {timedelta(seconds=abs(gap) // SECOND)} {'after' if gap > 0 else 'before'}"
         if twin := next((folder for folder in others if _has_twin(file, folder)), None):
-            ledger.refuse(f"{file.url} is the file of {twin}, and not of this save. Copy the right one.")
+            ledger.refuse(f"{file.url} is the file of {twin}, and not of this save. Copy the right one. {if_right}")
         elif abs(gap) > WORTH_REFUSING:
             ledger.refuse(
                 f"{when} the rest of its save, so it may be from another iteration. Copy the right one with its time "
-                f"(`cp -p`). If it is the right one, say so: `touch -r {quote(index.metadata.url)} {quote(file.url)}`."
+                f"(`cp -p`). {if_right}"
             )
         elif gap > 0:
             ledger.notes.append(f"{when} the rest of its save. Is it from the same iteration?")
@@ -94,14 +100,21 @@ def _has_twin(file: File, folder: str) -> bool:
 
     try:
         names = [name for name in os.listdir(folder) if name.endswith(".distcp") and name != file.name]
-        return is_equal(file.name) and not any(map(is_equal, names))
+        return is_equal(file.name) and not all(map(is_equal, names))
     except OSError:
         return False
 
 
-def _is_own_output(metadata: File) -> bool:
-    """streamconv writes files in any order, and `verify` checks them by their CRCs."""
+def _own_records(metadata: File) -> dict[str, manifest.FileRecord]:
+    """The records of the files beside it, if streamconv wrote them. It writes them in any order."""
     root, name = os.path.split(os.path.dirname(metadata.url))
     if not os.path.isfile(path := f"{root}/{manifest.NAME}"):
-        return False
-    return any(file.path == f"{name}/{METADATA}" for file in manifest.decode(local.stat(path).read(), root).files)
+        return {}
+    listed = manifest.decode(local.stat(path).read(), root).files
+    records = {os.path.basename(file.path): file for file in listed if os.path.dirname(file.path) == name}
+    return records if METADATA in records and records[METADATA].crc32 == crc32(metadata.read()) else {}
+
+
+def _begins_as_recorded(file: File, record: manifest.FileRecord) -> bool:
+    """Whether its first few chunks have their recorded checksums."""
+    return all(crc32(file.read(chunk.offset, chunk.offset + chunk.size)) == chunk.crc32 for chunk in record.tensors[:8])

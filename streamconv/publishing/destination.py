@@ -6,7 +6,7 @@ from pathlib import Path
 from streamconv.errors import RefusedError, cause_of, some
 from streamconv.execution.engines import inside_ray_job
 from streamconv.job import Job, flag
-from streamconv.manifest import Manifest
+from streamconv.manifest import Manifest, stays_inside
 from streamconv.plans import Parts
 from streamconv.publishing.edits import Edits
 from streamconv.publishing.outputs import INDEX, WORK, Output
@@ -15,6 +15,7 @@ from streamconv.sizes import format_size
 from streamconv.storage import local, mounts
 from streamconv.storage.local_volume import LocalVolume, nearest_existing
 from streamconv.storage.volume_choice import volume_for
+from streamconv.storage.volumes import UNREADABLE
 
 # A worker holds a part of each of its files in memory. R2 takes only equal parts, and any store takes those.
 S3_PARTS = Parts(smallest=6 << 20, largest=24 << 20, most=10_000, are_equal=True)
@@ -34,6 +35,8 @@ class Destination:
         if not job.destination:
             raise RefusedError("The job has no destination. Give `destination`.")
         self.job, self.wanted, self.tracked, self.url = job, wanted, tracked, canonical(job.destination)
+        if "://" in self.url and not stays_inside(self.url.partition("://")[2]):
+            raise RefusedError(f"{self.url} has an empty part, `.` or `..`. Is a variable in it not set?")
         self.volume = volume_for(self.url)
         self.is_local = isinstance(self.volume, LocalVolume)
         self.parts = Parts() if self.is_local else S3_PARTS
@@ -81,6 +84,8 @@ class Destination:
             raise RefusedError(f"{url} holds versions. Give --keep-versions N to add one, or choose another DST.")
         if output.misleading and output.is_whole and output.is_of(self.wanted):
             raise RefusedError(*(f"In {url}, {problem} {move_it}" for problem in output.misleading.values()))
+        if unreadable := [path for path, size in output.files.items() if size == UNREADABLE]:
+            raise RefusedError(f"In {url}, {some(unreadable)} may not be read. Change that, or choose another DST.")
         if output.foreign:
             raise RefusedError(f"{url} holds {some(output.foreign)}, which streamconv did not write. {move_it}")
         if output.manifest and not self.job.overwrite and (what := self._worth_keeping(output)):

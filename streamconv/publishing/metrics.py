@@ -37,7 +37,7 @@ def require_safe(job: Job) -> None:
         raise RefusedError(f"--metrics-file {path} is a URL. Give a path that the node exporter reads.")
     if job.destination and is_within(path, canonical(job.destination)):
         raise RefusedError("--metrics-file lies inside DST, which holds the output alone. Put it elsewhere.")
-    if os.path.exists(path):
+    if os.access(path, os.R_OK):  # one that may not be read is not written either
         with open(path, "rb") as stream:
             if stream.read(len(OPENING)) not in (b"", OPENING):
                 raise RefusedError(f"--metrics-file {path} holds something else, which would be lost. Choose another.")
@@ -49,6 +49,7 @@ def write(job: Job, seconds: float, result: dict[str, Any] | None) -> None:
     if result:
         values |= {"last_success_timestamp_seconds": result["last_success"], "bytes_written": result["bytes_written"]}
         values |= {"source_changed": int(result["source_changed"])}
+    if result and not result["is_backfill"]:  # which must not hide a stalled trainer
         values |= {"last_publish_timestamp_seconds": result["last_success"]} if result["source_changed"] else {}
         values |= {} if result["iteration"] is None else {"iteration": result["iteration"]}
     values["last_run_timestamp_seconds"] = time.time()

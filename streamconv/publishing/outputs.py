@@ -80,13 +80,21 @@ class Output(Struct, frozen=True):
 
 
 def contents(volume: Volume, url: str) -> dict[str, int]:
-    return {path: size for path, size in volume.files(url).items() if is_content(path)}
+    """What is there of an output or of the user's. A folder with nothing but a file browser's notes counts as empty."""
+    found = {}
+    for path, size in volume.files(url).items():
+        folder, _, name = path.rpartition("/")
+        if name not in LEFT_BY_FILE_BROWSERS:
+            found[path] = size
+        elif folder:
+            found[f"{folder}/"] = 0
+    return {path: size for path, size in found.items() if _is_content(path)}
 
 
-def is_content(path: str) -> bool:
+def _is_content(path: str) -> bool:
     """Neither streamconv's work in progress, nor what the system leaves there. Those are never the user's."""
     names = path.split("/")
-    return names[0] != WORK and names[-1] not in LEFT_BY_FILE_BROWSERS and not any(map(HOUSEKEEPING.fullmatch, names))
+    return names[0] != WORK and not any(map(HOUSEKEEPING.fullmatch, names))
 
 
 def remove_if_empty(url: str) -> None:

@@ -35,8 +35,11 @@ def recheck(destination: Destination, output: Output, plan: Callable[[], Plan], 
             elif changed := verification.differing_files(manifest.files, derived):
                 destination.outdated[output.url] = _difference(manifest.streamconv_version, some(changed))
                 return
-        if must_verify:
-            files = verification.stored_files(output.url, manifest.files)
+        files = verification.stored_files(output.url, manifest.files)
+        if manifest.streamconv_version != __version__ and not must_verify:  # before it takes this release's name
+            if damaged := verification.damaged_parts(engine, manifest.files, files, progress):
+                destination.outdated[output.url] = f"files that are damaged or edited ({some(list(damaged))})"
+        elif must_verify:
             problems += verification.stored_problems(engine, manifest.files, files, progress)
     if problems:
         raise FailedError(*problems, f"Delete those files from {output.url}, and run the job again.")

@@ -38,6 +38,7 @@ class Work(Struct, frozen=True):
     engine: str
     by_node: dict[str, int]
     pruned: tuple[str, ...]
+    is_backfill: bool
 
 
 def rehearse(destination: Destination, plan: Plan) -> None:
@@ -47,20 +48,26 @@ def rehearse(destination: Destination, plan: Plan) -> None:
         engine.prepare(source_files(plan), shared, rehearsal=True)
 
 
-def tidy(destination: Destination, output: Output) -> tuple[str, ...]:
-    """For an output that is up to date: the last steps, which a killed run may not have reached. Returns the pruned."""
+def tidy(destination: Destination, output: Output) -> tuple[tuple[str, ...], bool]:
+    """Takes the last steps for an output that is up to date, which a killed run may not have reached.
+
+    Returns the versions that were pruned, and whether the job is a backfill.
+    """
     pruned: tuple[str, ...] = ()
+    is_backfill = False
     if destination.versions or destination.volume.files(destination.work):
         with _leased(destination):
             if destination.is_done(found := destination.survey()):
-                pruned = _finish(destination, found, _enter(destination, found))
-    if output.manifest and output.manifest.streamconv_version != __version__:
+                is_backfill = _enter(destination, found)
+                pruned = _finish(destination, found, is_backfill)
+    is_put_away = destination.versions and destination.versions.is_elsewhere(output.name)
+    if output.manifest and output.manifest.streamconv_version != __version__ and not is_put_away:
         # This release has derived the same bytes. Saying so spares the next run that work.
         with only_warning(f"{output.url}/{NAME} was not updated"), _leased(destination):
             if Output.at(destination.volume, output.url).manifest == output.manifest:
                 manifest = replace(output.manifest, streamconv_version=__version__)
                 destination.volume.put(f"{output.url}/{NAME}", manifest.encode(), destination.work)
-    return pruned
+    return pruned, is_backfill
 
 
 def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], progress: Progress | None) -> Work:
@@ -92,7 +99,7 @@ def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], pro
         pruned = _finish(destination, output, is_backfill)
     written = sum(task.size for task in stage.tasks if isinstance(task, Fill)) - writing.resumed
     read = sum(done.bytes_read for done in stage.done.values())
-    return Work(output.url, written, writing.resumed, read, engine.name, dict(writing.by_node), pruned)
+    return Work(output.url, written, writing.resumed, read, engine.name, dict(writing.by_node), pruned, is_backfill)
 
 
 class _Writing:

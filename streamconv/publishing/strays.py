@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
+TEMPLATES = "additional_chat_templates"
 _SHARDED = ("model.safetensors", "consolidated*.safetensors", "adapter_config.json")
 _MEGATRON = ("run_config.yaml", "train_state.pt")
 # By the name of a file that streamconv wrote, the paths that override it, from that file's folder.
@@ -12,7 +13,11 @@ OVERRIDING = {
     # consolidated files, follows any index, and without one loads every safetensors file.
     "model.safetensors.index.json": _SHARDED,
     "model.safetensors": (*_SHARDED, "*.safetensors", "model.safetensors.index.json"),
-    "tokenizer_config.json": ("tokenizer.json", "added_tokens.json", "special_tokens_map.json", "chat_template.*"),
+    "config.json": ("generation_config.json",),
+    "tokenizer_config.json": (
+        *("tokenizer.json", "added_tokens.json", "special_tokens_map.json"),
+        *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
+    ),
     # Megatron tells the format by metadata.json, and prefers a run config and a train state to the args.
     "model_optim_rng.pt": tuple(f"../{name}" for name in (*_MEGATRON, "metadata.json", "mp_rank_*/*.pt")),
     ".metadata": _MEGATRON,

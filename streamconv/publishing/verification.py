@@ -14,7 +14,7 @@ from streamconv.execution.engines import Engine
 from streamconv.manifest import NAME, FileRecord, Manifest, decode
 from streamconv.plans import OutputFile, Plan
 from streamconv.publishing.outputs import INDEX, LATEST
-from streamconv.publishing.strays import misleading
+from streamconv.publishing.strays import TEMPLATES, misleading
 from streamconv.storage import File, Folder, local, ulimits
 from streamconv.tensors import whole_file
 from streamconv.version import __version__
@@ -35,7 +35,7 @@ def published(location: str) -> tuple[str, Manifest]:
 def stored_files(url: str, records: Sequence[FileRecord]) -> dict[str, File]:
     """The files at the top of an output, and all in the folders that hold `records`."""
     folder, _ = Folder.at(url)
-    listed = {record.path.partition("/")[0] for record in records}
+    listed = {record.path.partition("/")[0] for record in records} | {TEMPLATES}
     return Folder(folder.url, folder.files, tuple(name for name in folder.folders if name in listed)).walk()
 
 

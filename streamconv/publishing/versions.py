@@ -69,7 +69,7 @@ class Versions:
         return Output.at(self.volume, f"{self.url}/{name}", {})
 
     def is_backfill(self, output: Output, tracked: int | None) -> bool:
-        """Whether the job asked for an iteration before the newest version's, or one that the trainer has abandoned.
+        """Whether the job asked for an iteration before a published one, or for one that the trainer has abandoned.
 
         `tracked` is the iteration that the source's tracker names. A job that only follows it is never a backfill:
         after a restart from an earlier iteration, the trainer's new saves are the newest.
@@ -77,12 +77,14 @@ class Versions:
         iteration = _iteration(output.name)
         if iteration is None or (self.job.iteration is None and iteration == tracked):
             return False
-        whole = (name for name in reversed(self.names) if (other := self._output(name)) and other.is_whole)
-        if (newest := next(whole, None)) is None or newest == output.name:
+        others = [_iteration(name) or 0 for name in self.names if name != output.name and self._holds_files(name)]
+        if not others:
             return False
-        if tracked is not None and iteration > tracked and (_iteration(newest) or 0) <= tracked:
-            return any((_iteration(name) or 0) >= iteration for name in self.names)
-        return iteration < (_iteration(newest) or 0)
+        if tracked is not None and iteration > tracked:
+            return True
+        if self.names[-1] != output.name and iteration < others[-1]:
+            return True
+        return any(iteration < other and (tracked is None or other <= tracked) for other in others)
 
     def enter(self, output: Output, is_backfill: bool) -> None:
         """Before it is published, so that a later run knows the folder for its own."""
@@ -115,7 +117,7 @@ class Versions:
         kept, pruned = 1, []
         for name in reversed(self.names[:-1]):
             try:
-                if self._is_elsewhere(name):
+                if self.is_elsewhere(name):
                     continue
                 output = Output.at(self.volume, f"{self.url}/{name}", self._contents(name))
                 if self._is_the_users(output):
@@ -146,7 +148,7 @@ class Versions:
     def _holds_files(self, name: str) -> bool:
         return any(path and not path.endswith("/") for path in self.found[name])
 
-    def _is_elsewhere(self, name: str) -> bool:
+    def is_elsewhere(self, name: str) -> bool:
         """A link or a mount in a version's place leads to something that the user has put away."""
         return "." in self.found[name] or f"{self.url}/{name}" in self.mount_points
 
@@ -155,7 +157,7 @@ class Versions:
 
     def _output(self, name: str) -> Output | None:
         """None if it cannot be read. That is no reason to hold up the next version."""
-        found = None if self._is_elsewhere(name) else self._contents(name)
+        found = None if self.is_elsewhere(name) else self._contents(name)
         try:
             return Output.at(self.volume, f"{self.url}/{name}", found)
         except (RefusedError, PermissionError):
@@ -165,7 +167,7 @@ class Versions:
         """As the job's result, or as a folder that the job may fill up."""
         if output.is_whole:
             return not output.misleading
-        return not (self._is_elsewhere(output.name) or output.foreign or self.edits.of(output))
+        return not (self.is_elsewhere(output.name) or output.foreign or self.edits.of(output))
 
     def _is_the_users(self, output: Output) -> bool:
         """Such a version stays, and is not counted."""

@@ -14,7 +14,7 @@ import numpy as np
 from streamconv.storage import huge_pages, libc, local, mounts
 from streamconv.storage.files import Buffer
 from streamconv.storage.remote import side_by_side
-from streamconv.storage.volumes import LINK, Receipt
+from streamconv.storage.volumes import LINK, UNREADABLE, Receipt
 
 MOST_BUFFERS = 1024  # in one call of pwritev
 SAMPLE = 16  # bytes in a receipt
@@ -64,17 +64,17 @@ class LocalVolume:
             if entry.is_symlink():
                 found[entry.name] = LINK
             elif entry.is_dir():
-                found |= {f"{entry.name}/{path}": size for path, size in self._below(entry.path).items()}
+                found |= self._within(entry)
             else:
                 with suppress(FileNotFoundError):
                     found[entry.name] = entry.stat().st_size
         return found
 
-    def _below(self, folder: str) -> dict[str, int]:
-        """A folder that may not be read looks empty. Nothing in it is ever removed."""
-        with suppress(PermissionError):
-            return self.files(folder) or {"": 0}
-        return {"": 0}
+    def _within(self, entry: os.DirEntry[str]) -> dict[str, int]:
+        try:
+            return {f"{entry.name}/{path}": size for path, size in (self.files(entry.path) or {"": 0}).items()}
+        except PermissionError:
+            return {entry.name: UNREADABLE}
 
     def stamps(self, url: str, paths: Sequence[str]) -> list[str]:
         def stamp(path: str) -> str:
@@ -112,7 +112,11 @@ class LocalVolume:
         move({f"{scratch}/next": url})
 
     def require_removable(self, folder: str, paths: Sequence[str]) -> None:
-        for parent in sorted({str(Path(folder, above)) for path in paths for above in Path(path).parents}):
+        parents = {str(Path(folder, above)) for path in paths for above in Path(path).parents}
+        inside = parents - {folder} | {f"{folder}/{path}" for path in paths}
+        if mounted := sorted(inside & mounts.mount_points().keys()):
+            raise OSError(errno.EBUSY, "something is mounted there, and nothing is deleted through a mount", mounted[0])
+        for parent in sorted(parents):
             _require_no_link(parent)
             if os.path.isdir(parent) and not os.access(parent, os.W_OK | os.X_OK):
                 raise PermissionError(errno.EACCES, "the folder is not writable", parent)
@@ -196,7 +200,10 @@ def nearest_existing(path: str) -> str:
 
 
 def sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # a folder that may be written to and not read
+        return os.sync()
     try:
         os.fsync(descriptor)
     finally:

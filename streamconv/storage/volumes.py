@@ -9,7 +9,7 @@ from streamconv.storage.files import Buffer
 # A trace of a write, by which its arrival can be checked later: an offset and the bytes there, in hex; or the number
 # of an S3 part and its ETag.
 Receipt = tuple[int, str]
-LINK = -1  # in place of a size
+LINK, UNREADABLE = -1, -2  # in place of a size: a link, and a folder that may not be read
 
 
 class Writer(Protocol):

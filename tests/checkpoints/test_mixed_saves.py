@@ -81,6 +81,13 @@ def test_the_same_file_in_the_iteration_beside_gives_it_away(form, time, tmp_pat
     assert f"__1_0.distcp is the file of {run}/iter_0000001" in refused(run, "--to", "hf")
 
 
+def test_two_such_files_do_not_excuse_each_other(tmp_path, refused):
+    run = copy("no optimizer", tmp_path / "run", apart=60)
+    for name in "__0_0.distcp", "__1_0.distcp":
+        mix("no optimizer", run, name)
+    assert refused(run, "--to", "hf").count("is the file of") == 2
+
+
 @pytest.mark.parametrize(("hours", "when"), [(-2, "2:00:00 before"), (2, "1:59:59 after")])
 def test_a_time_far_from_the_others_gives_it_away_and_touch_goes_on(hours, when, tmp_path, refused):
     stray = mix("no optimizer", run := copy("no optimizer", tmp_path / "run"), "__1_0.distcp", SAVED + hours * HOUR)
@@ -108,11 +115,16 @@ def test_a_slow_copy_in_any_order_is_no_mixture(seed, tmp_path):
     assert not any("was written" in note for note in streamconv.plan(run, to="hf").notes)
 
 
-def test_an_output_that_was_finished_the_next_day_is_no_mixture(out):
-    streamconv.convert(tiny("llama").path, out, to="megatron-dist")
-    for path in (out / "release").iterdir():
-        os.utime(path, (time := SAVED + 24 * HOUR * (path.name == "__1_0.distcp"), time))
+def test_a_late_file_of_streamconvs_own_output_is_judged_by_the_manifest(tmp_path, out):
+    streamconv.convert(trained("no optimizer"), out, to="megatron-dist")
+    streamconv.convert(trained("no optimizer"), tmp_path / "earlier", to="megatron-dist", iteration=1)
+    for path in (out / "iter_0000002").iterdir():
+        os.utime(path, (SAVED, SAVED))
+    os.utime(late := out / "iter_0000002/__1_0.distcp")  # as after a resume on the next day
     assert streamconv.plan(out, to="hf").size
+    shutil.copy(tmp_path / "earlier/iter_0000001" / late.name, late)
+    with pytest.raises(streamconv.RefusedError, match=r"__1_0.distcp is not the file that streamconv.json lists"):
+        streamconv.plan(out, to="hf")
 
 
 def test_a_file_that_is_longer_than_the_metadata_says_is_from_another_save(tmp_path, refused):

@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -178,6 +180,50 @@ def test_a_backfill_moves_no_pointer_and_costs_no_version(by_folder, save, out):
     assert numbers(out) == ([6, 7], 7)
 
 
+@pytest.mark.parametrize("change", ["a file is gone", "edited", "in an archive that is offline"])
+def test_a_backfill_knows_a_newer_version_that_is_not_whole(change, save, tmp_path, out):
+    save(2)
+    nightly(run := save(5), out, keep=1)
+    if change == "a file is gone":
+        (out / "latest/generation_config.json").unlink()
+    elif change == "edited":
+        (out / "latest/config.json").write_text("{}")
+    else:
+        (out / "iter_0000005").rename(tmp_path / "archive")
+        (out / "iter_0000005").symlink_to(tmp_path / "offline")
+    assert nightly(run, out, keep=1, iteration=2).pruned == () and os.readlink(out / "latest") == "iter_0000005"
+
+
+def test_a_backfill_knows_newer_versions_in_an_index_that_has_an_older_one_last(save, out):
+    """As release 0.1.0 left it after a backfill."""
+    save(3)
+    for iteration in 2, 5, 6:
+        nightly(run := save(iteration), out, keep=3)
+    (out / "streamconv-versions.json").write_text('{"versions": ["iter_0000005", "iter_0000006", "iter_0000002"]}')
+    for iteration in 3, 2:
+        assert nightly(run, out, keep=2, iteration=iteration).is_backfill and numbers(out)[0] == [2, 3, 5, 6]
+
+
+def test_a_backfill_does_not_hide_a_stalled_trainer(save, tmp_path, out):
+    save(2)
+    nightly(run := save(6), out, metrics_file=tmp_path / "m.prom")
+    before = metrics(tmp_path / "m.prom")
+    nightly(run, out, iteration=2, metrics_file=tmp_path / "m.prom")
+    after = metrics(tmp_path / "m.prom")
+    assert [after[name] == before[name] for name in ("iteration", "last_publish_timestamp_seconds")] == [True, True]
+
+
+def test_nothing_is_deleted_through_a_mount(save, tmp_path, out):
+    streamconv.convert(save(10), out, to="megatron", keep_versions=1)
+    (inner := out / "iter_0000010/iter_0000010").rename(archive := tmp_path / "archive")
+    inner.mkdir()
+    before = contents(archive)
+    script = 'mount --bind "$1" "$2" && "$0" -m streamconv convert "$3" "$4" --to megatron --keep-versions 1'
+    argv = [*rig.namespaces("--mount"), "sh", "-c", script, sys.executable, archive, inner, save(20), out]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert done.returncode == 0 and "through a mount" in done.stderr and contents(archive) == before
+
+
 def test_promote_moves_latest_back_until_a_new_save_comes(save, out):
     save(2)
     for iteration in 5, 6:
@@ -199,6 +245,8 @@ def test_the_saves_of_a_restarted_trainer_are_the_newest(save, out):
     assert numbers(out) == ([3, 5, 6], 3)
     nightly(save(4) / "iter_0000004", out)
     assert numbers(out) == ([3, 4], 4)
+    nightly(run, out, iteration=6)
+    assert numbers(out) == ([3, 4, 6], 4)
 
 
 def test_keep_every_spares_multiples_and_each_deletion_is_logged(save, out, cli):
@@ -215,12 +263,15 @@ def test_options_for_versions_are_refused_where_they_mean_nothing(save, refused)
     assert "has no iteration" in refused(tiny("llama").path, "--to", "hf", "--keep-versions", 1, "--keep-every", 5)
 
 
-@pytest.mark.parametrize("mark", ["KEEP/", "evals/", "config.json", "model.safetensors"])
+@pytest.mark.parametrize("mark", ["KEEP/", "KEEP/.DS_Store", "evals/", "config.json", "model.safetensors"])
 def test_a_folder_or_an_edit_that_keeps_size_and_time_protects_a_version(mark, save, out):
     nightly(save(10), out, keep=1)
     path = out / "latest" / mark
     if mark.endswith("/"):
         path.mkdir()
+    elif "/" in mark:
+        path.parent.mkdir()
+        path.touch()
     else:
         before = path.stat()
         path.write_bytes(path.read_bytes()[:-1] + b" ")

@@ -103,6 +103,22 @@ def test_a_nightly_job_writes_a_new_version_after_a_fix(stored, source, a_later_
     assert streamconv.convert(source, out, **JOBS["versions"]).status == "up-to-date"
 
 
+def test_one_that_is_damaged_is_not_up_to_date_and_keeps_the_name_of_its_release(stored, source, cli):
+    shard = (out := stored("hf")) / "model-00002-of-00002.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    ran = cli("convert", source, out, "--to", "hf", "--max-shard-size", "20kB")
+    assert ran.status == 2 and f"damaged or edited ({shard.name})" in ran.err
+    assert json.loads((out / "streamconv.json").read_text())["streamconv_version"] == "0.1.0"
+
+
+def test_a_version_in_an_archive_is_not_written_to(stored, source, tmp_path):
+    (version := stored("versions") / "v000002").rename(archive := tmp_path / "archive")
+    version.symlink_to(archive)
+    before = contents(archive, manifest=True)
+    assert streamconv.convert(source, version.parent, **JOBS["versions"]).status == "up-to-date"
+    assert contents(archive, manifest=True) == before
+
+
 def test_an_edit_that_keeps_the_size_protects_a_version_that_has_no_recorded_times(stored, source):
     weights = (out := stored("versions")) / "v000001/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")

@@ -140,6 +140,11 @@ def test_an_object_store_mounted_through_fuse_is_refused_as_a_target(refused, mo
     assert "Give DST as s3://bucket/prefix" in refused(rig.source(0), "--to", "hf")
 
 
+def test_a_prefix_with_an_empty_part_is_refused(bucket, env):
+    done = rig.command("convert", rig.source(0), f"{bucket.url}//out", "--to", "hf", env=env)
+    assert done.returncode == 2 and "has an empty part" in done.stderr
+
+
 def test_an_endpoint_that_is_no_url_is_named(env):
     ran = rig.command("inspect", "s3://bucket/model", env=env | {"AWS_ENDPOINT_URL": "not a url"})
     assert ran.returncode == 2 and "AWS_ENDPOINT_URL" in ran.stderr

@@ -108,7 +108,10 @@ def test_a_stray_file_that_transformers_prefers_is_damage(tmp_path, out, cli):
         ("hf", "model.safetensors.index.json", True),
         ("hf", "model-00001-of-00002.safetensors", True),
         ("hf", "README.md", False),
-        ("hf", "tokenizer.json", False),
+        ("hf", "chat_template.jinja", True),
+        ("hf", "additional_chat_templates/default.jinja", True),
+        ("hf", "generation_config.json", True),
+        ("hf", "chat_template.jinja.bak", False),
         ("hf", "onnx/model.safetensors", False),
         ("megatron", "release/metadata.json", True),
         ("megatron", "release/mp_rank_01/model_optim_rng.pt", True),
@@ -117,12 +120,14 @@ def test_a_stray_file_that_transformers_prefers_is_damage(tmp_path, out, cli):
         ("megatron-dist", "release/notes.txt", False),
     ],
 )
-def test_only_an_added_file_that_loaders_read_is_damage(to, added, is_damage, out):
-    streamconv.convert(tiny("llama").path, out, to=to, keep_versions=2)
+def test_only_an_added_file_that_loaders_read_is_damage(to, added, is_damage, tmp_path, out):
+    source = tiny("llama").copy(tmp_path / "hf")
+    (source / "generation_config.json").rename(source / "tokenizer_config.json")
+    streamconv.convert(source, out, to=to, keep_versions=2)
     (out / "latest" / added).parent.mkdir(exist_ok=True)
     (out / "latest" / added).write_text("{}")
     assert streamconv.verify(out).ok != is_damage
-    again = streamconv.convert(tiny("llama").path, out, to=to, keep_versions=2)
+    again = streamconv.convert(source, out, to=to, keep_versions=2)
     assert again.status == ("converted" if is_damage else "up-to-date") and streamconv.verify(out).ok
 
 
@@ -146,12 +151,14 @@ def test_filling_up_an_output_keeps_an_edit_of_the_same_size(out, cli):
     assert "edited files (config.json)" in cli(*argv).err and (out / "config.json").read_text() == edited
 
 
-def test_overwrite_is_refused_at_once_if_a_folder_of_the_old_output_is_not_writable(out):
+@pytest.mark.parametrize("mode", [0o555, 0o444, 0o333, 0], ids=oct)
+def test_overwrite_is_refused_at_once_if_a_folder_of_the_old_output_is_closed(mode, out):
     streamconv.convert(rig.source(0), out, **rig.LAYOUT)
-    (out / "release/mp_rank_01_000").chmod(0o555)
     before = contents(out.parent, manifest=True)
+    (closed := out / "release/mp_rank_01_000").chmod(mode)
     done = rig.command("convert", rig.source(1), out, "--to=megatron", "--overwrite", preexec_fn=rig.unprivileged)
-    assert done.returncode == 2 and "mp_rank_01_000: the folder is not writable" in done.stderr
+    closed.chmod(0o755)
+    assert done.returncode == 2 and "mp_rank_01_000" in done.stderr and "Change that" in done.stderr
     assert contents(out.parent, manifest=True) == before
 
 
@@ -189,6 +196,13 @@ def test_the_source_under_another_path_is_never_replaced(bound, tmp_path, out):
     argv = [*rig.namespaces("--mount"), "sh", "-c", script, sys.executable, out, alias]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 2 and "inside the source" in done.stderr and contents(out, manifest=True) == before
+
+
+def test_a_parent_that_may_only_be_written_to_takes_an_output(out):
+    out.parent.chmod(0o333)
+    done = rig.command("convert", tiny("llama").path, out, "--to=hf", preexec_fn=rig.unprivileged)
+    out.parent.chmod(0o755)
+    assert done.returncode == 0 and list(out.parent.iterdir()) == [out], done.stderr
 
 
 def test_files_are_identified_through_an_open_where_stat_may_be_stale(tmp_path, out, monkeypatch):
