@@ -47,12 +47,20 @@ class Bench:
         m.timed(["sync", *m.files(folder)])
         return folder
 
-    def once(self, case, argv, source, size, huge=False):
+    def prepare(self, case, source, size, huge):
         m.remove(self.output(case))
         m.evict(source) if case.cold else m.warm(source)
         if not case.on_disk:
             m.touch_memory(self.tmpfs, size * 9 // 8, huge)
+
+    def once(self, case, argv, source, size, huge=False):
+        self.prepare(case, source, size, huge)
         return m.timed(argv, huge_pages=case.huge_pages)
+
+    def command(self, case):
+        """The words of a job that is a whole command."""
+        places = {"source": self.source(case.source, case.size), "origin": self.source(case.source[:1], case.size)}
+        return [word.format(**places) for word in case.job.split()]
 
     def output(self, case):
         return (self.disk if case.on_disk else self.tmpfs) / "out"
@@ -60,9 +68,7 @@ class Bench:
     def row(self, case):
         source, out = self.source(case.source, case.size), self.output(case)
         if "{source}" in case.job:
-            places = {"source": source, "origin": self.source(case.source[:1], case.size)}
-            argv = [*STREAMCONV, *(word.format(**places) for word in case.job.split())]
-            ours = m.fastest([m.timed(argv) for _ in range(self.repeats)])
+            ours = m.fastest([m.timed([*STREAMCONV, *self.command(case)]) for _ in range(self.repeats)])
             return case.title, m.size_of(source) / 1e9, ours.wall, ours.cpu, ours.memory >> 20
         plan = m.timed([*STREAMCONV, "plan", source, *case.job.split(" --device")[0].split(), "--json"])
         size, plain = json.loads(plan.out)["size"], source if case.cold else self.disk / "plain"

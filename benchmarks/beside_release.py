@@ -2,18 +2,19 @@
 
 import argparse
 import compileall
+import json
 import random
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import measuring as m
-from benchmarks.__main__ import line, module, table
-from benchmarks.cases import GB, TP4_PP2
+from benchmarks.__main__ import STREAMCONV, Bench, line, module, table
+from benchmarks.cases import GB, GROUPS, LLAMA, TP4_PP2
 from tests.consumers.minio import serving
 
 ROOT = Path(__file__).parents[1]
@@ -21,61 +22,81 @@ FORMS = {"hf": "--to hf", "TP4 x PP2": TP4_PP2, "megatron-dist": "--to megatron-
 COLUMNS = "Job", "Then, s", "Now, s", "Now / then", "CPU, now / then", "Then, MiB", "Now, MiB"
 
 
-def compare(title, trees, argv, pairs, env=None, before=lambda: None):
-    """The ratios are medians over the pairs."""
-    timings = {tree: [] for tree in trees}
-    for pair in range(pairs):
-        for tree in trees[:: 1 if pair % 2 else -1]:
-            before()
-            command = [sys.executable, "-P", "-m", "streamconv", *argv]
-            timings[tree].append(m.timed(command, (env or {}) | {"PYTHONPATH": str(tree)}))
-    both = list(zip(*timings.values(), strict=True))
-    seconds = [statistics.median(timing.wall for timing in side) for side in timings.values()]
-    ratios = [statistics.median(getattr(now, of) / getattr(then, of) for then, now in both) for of in ("wall", "cpu")]
-    memory = [max(timing.memory for timing in side) >> 20 for side in timings.values()]
-    line((title, *seconds, *(f"{ratio:.3f}" for ratio in ratios), *memory))
+class Pairs:
+    def __init__(self, bench, trees, count):
+        self.bench, self.trees, self.count = bench, trees, count
 
+    def compare(self, title, argv, before=lambda: None, env=None, huge_pages=True):
+        """Prints one row. Its ratios are medians over the pairs."""
+        timings = {tree: [] for tree in self.trees}
+        command = [sys.executable, "-P", "-m", "streamconv", *argv]
+        for pair in range(self.count):
+            for tree in self.trees if pair % 2 else reversed(self.trees):
+                before()
+                timings[tree].append(m.timed(command, (env or {}) | {"PYTHONPATH": str(tree)}, huge_pages))
+        both = list(zip(*timings.values(), strict=True))
+        seconds = [statistics.median(timing.wall for timing in side) for side in timings.values()]
+        wall = statistics.median(now.wall / then.wall for then, now in both)
+        cpu = statistics.median(now.cpu / then.cpu for then, now in both)
+        memory = [max(timing.memory for timing in side) >> 20 for side in timings.values()]
+        line((title, *seconds, f"{wall:.3f}", f"{cpu:.3f}", *memory))
 
-def locally(trees, source, out, place, pairs):
-    for title, options in FORMS.items():
-        argv = "convert", source, out, *options.split()
-        compare(f"To {title}, {place}", trees, argv, pairs, before=lambda: m.remove(out))
-    m.remove(out)
+    def row(self, case):
+        bench = self.bench
+        source, out = bench.source(case.source, case.size), bench.output(case)
+        if "{source}" in case.job:
+            return self.compare(case.title, bench.command(case))
+        size = json.loads(m.timed([*STREAMCONV, "plan", source, *case.job.split(), "--json"]).out)["size"]
 
+        def before():
+            bench.prepare(case, source, size, case.huge_pages)
 
-def on_minio(trees, source, folder, pairs):
-    with serving(folder) as env:
-        m.timed([*module("interfaces"), "upload", source, "s3://bucket/source"], env)
+        self.compare(case.title, ["convert", source, out, *case.job.split()], before, huge_pages=case.huge_pages)
+        return m.remove(out)
+
+    def on_disk(self):
         for title, options in FORMS.items():
-            argv = "convert", "s3://bucket/source", "s3://bucket/out", *options.split()
-            clear = [*module("interfaces"), "delete", "s3://bucket/out"]
-            compare(f"To {title}, MinIO to MinIO", trees, argv, pairs, env, lambda clear=clear: m.timed(clear, env))
-    m.remove(folder)
+            self.row(replace(GROUPS["disk"][0], title=f"Llama to {title}, on disk", job=options))
+
+    def on_minio(self):
+        step, folder = module("interfaces"), self.bench.disk / "minio"
+        with serving(folder) as env:
+            m.timed([*step, "upload", self.bench.source(LLAMA, 4 * GB), "s3://bucket/source"], env)
+            for title, options in FORMS.items():
+                argv = "convert", "s3://bucket/source", "s3://bucket/out", *options.split()
+                clear = [*step, "delete", "s3://bucket/out"]
+                self.compare(f"Llama to {title}, MinIO to MinIO", argv, lambda clear=clear: m.timed(clear, env), env)
+        m.remove(folder)
 
 
 def main():
+    usual = [name for name in GROUPS if name not in ("large", "gpu")]
     parser = argparse.ArgumentParser("python -m benchmarks.beside_release", description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("groups", nargs="*", default=["disk", "tmpfs", "minio"])
+    parser.add_argument("groups", nargs="*", default=usual, help=f"{', '.join(usual)}; if named: forms, minio, large")
+    parser.add_argument("--only", default="", help="only the jobs with this in their title")
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
-    with ExitStack() as stack:
-        disk, tmpfs = (Path(stack.enter_context(tempfile.TemporaryDirectory(dir=at))) for at in (None, "/dev/shm"))
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
+        disk = Path(folder)
         subprocess.run(["git", "archive", "-o", disk / "then.tar", options.commit, "streamconv"], cwd=ROOT, check=True)
         shutil.unpack_archive(disk / "then.tar", disk / "then")
         trees = disk / "then", ROOT
         for tree in trees:
             compileall.compile_dir(tree / "streamconv", quiet=1)  # as an installation has it
-        m.timed([*module("synthetic"), source := disk / "source", "llama", 4 * GB, options.seed])
-        m.timed(["sync", *m.files(source)])
-        print(f"Seed {options.seed}, {m.CORES} cores, {m.size_of(source) / GB:.2f} GB, {options.pairs} pairs.")
+        pairs = Pairs(Bench(disk, Path(tmpfs), options.seed, repeats=1), trees, options.pairs)
+        print(f"Seed {options.seed}, {m.CORES} cores, {options.pairs} pairs.")
         table(COLUMNS)
-        for place, folder in ("disk", disk), ("tmpfs", tmpfs):
-            if place in options.groups:
-                locally(trees, source, folder / "out", place, options.pairs)
-        if "minio" in options.groups:
-            on_minio(trees, source, disk / "minio", options.pairs)
+        for group in options.groups:
+            if group == "forms":
+                pairs.on_disk()
+            elif group == "minio":
+                pairs.on_minio()
+            else:
+                for case in GROUPS[group]:
+                    if options.only in case.title and not case.title.startswith("The same"):
+                        pairs.row(case)
 
 
 if __name__ == "__main__":
