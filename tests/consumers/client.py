@@ -62,6 +62,10 @@ def megatron_trainer():
     return consumer("megatron_cpu.trainer", "megatron-0.21.0")
 
 
+def megatron_te_trainer():
+    return consumer("megatron_cpu.te_trainer", "megatron-0.21.0")
+
+
 def cerebras(release):
     return consumer(
         "cerebras_load", f"cerebras-{release}", "cerebras-needs", PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION="python"

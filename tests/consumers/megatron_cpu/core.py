@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.consumers import ranks
-from tests.consumers.megatron_cpu import shims
+from tests.consumers.megatron_cpu import shims, strictness
 
 shims.import_megatron()
 
@@ -167,19 +167,14 @@ def build(hf, layout, rows, vpp, dtype=torch.float32):
 
 
 def _load(checkpoint, chunks, pp, ep):
-    mark = (checkpoint / "latest_checkpointed_iteration.txt").read_text().strip()
-    folder = checkpoint / ("release" if mark == "release" else f"iter_{int(mark):07d}")
+    folder = strictness.iteration_folder(checkpoint)
     by_key = {"model": chunks[0]} if len(chunks) == 1 else {f"model{v}": chunk for v, chunk in enumerate(chunks)}
-    if (folder / "metadata.json").exists():
+    if strictness.is_torch_dist(checkpoint):
         group = mpu.get_data_parallel_group(with_context_parallel=True)
         request = {key: chunk.sharded_state_dict(metadata={"dp_cp_group": group}) for key, chunk in by_key.items()}
         state, unread, absent = dist_checkpointing.load(request, str(folder), strict="return_all")
-        stored = dist_checkpointing.load_tensors_metadata(str(folder))
-        asked = stored.keys() - set(unread)
-        unread = [key for key in unread if key in stored and not any(_local(key) == _local(other) for other in asked)]
-        assert not unread and not absent, (
-            f"the checkpoint lacks {sorted(absent)}; the model has no use for {sorted(unread)}"
-        )
+        stored = strictness.stored_keys(checkpoint)
+        strictness.require_none(absent, strictness.unused(stored, stored - set(unread), strictness.NORM_KEYS))
     else:
         name = f"mp_rank_{mpu.get_tensor_model_parallel_rank():02d}"
         name += f"_{mpu.get_pipeline_model_parallel_rank():03d}" * (pp > 1)

@@ -28,6 +28,8 @@ def import_megatron():
                 name = ".".join(path.relative_to(root).with_suffix("").parts)
                 sys.modules.setdefault(f"megatron.core.{name}", mock.MagicMock())
     importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
+    # Making a config may import this, which would cost each forked rank a quarter of a second.
+    importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
 
 
 class LatentAttentionCore(torch.nn.Module):
@@ -41,6 +43,13 @@ class LatentAttentionCore(torch.nn.Module):
         heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, scale=self.softmax_scale)
         return out.permute(2, 0, 1, 3).flatten(2)
+
+
+def _all_gather_any_sizes(parts, own, group=None):
+    """NCCL gathers parts of unequal sizes, and gloo does not."""
+    parts[dist.get_rank(group)].copy_(own)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
 
 
 def install():
@@ -76,13 +85,15 @@ def install():
         setattr(torch, name, on_cpu(getattr(torch, name)))
     # It only guards dropout, which is off.
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *a, **k: contextlib.nullcontext()
-    # 0.16 leaves this name undefined when Transformer Engine is absent.
-    vars(moe_utils).setdefault("te_general_gemm", None)
+    # The router then uses torch.mm. 0.16 leaves this name undefined when Transformer Engine is absent.
+    moe_utils.te_general_gemm = None
     # On a GPU the split sizes become arrays as they are copied to the host.
     all_to_all = dist.all_to_all_single
     dist.all_to_all_single = lambda *a, **k: all_to_all(
         *a, **{n: v.tolist() if torch.is_tensor(v) else v for n, v in k.items()}
     )
+    # Under sequence parallelism, the ranks that share an expert each bring another number of tokens.
+    dist.all_gather = _all_gather_any_sizes
     # 0.21 keys its RoPE cache on torch.device("cuda", index).
     for module in rotary_pos_embedding, yarn_rotary_pos_embedding:
         module.torch = types.SimpleNamespace(**{**vars(torch), "device": lambda *a: torch.device("cpu")})
@@ -111,7 +122,8 @@ def forward(chunks, ids):
     for chunk in chunks:
         chunk.eval()
         if not chunk.pre_process:
-            hidden = torch.empty(length, batch, chunk.config.hidden_size)
+            shares = chunk.config.tensor_model_parallel_size if chunk.config.sequence_parallel else 1
+            hidden = torch.empty(length // shares, batch, chunk.config.hidden_size)
             dist.recv(hidden, mpu.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
         chunk.mtp_process = False  # prediction layers only add to the loss

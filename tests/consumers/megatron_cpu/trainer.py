@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import io
 import math
 import os
@@ -16,14 +17,14 @@ import torch
 import torch.distributed as dist
 
 from tests.consumers import ranks
-from tests.consumers.megatron_cpu import shims
+from tests.consumers.megatron_cpu import shims, strictness
 
 shims.import_megatron()
 
 from megatron.core import parallel_state as mpu  # noqa: E402
 from megatron.core import tensor_parallel  # noqa: E402
 from megatron.core.dist_checkpointing.dict_utils import nested_values  # noqa: E402
-from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory  # noqa: E402
+from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory, apply_factories  # noqa: E402
 from megatron.core.distributed import finalize_model_grads  # noqa: E402
 from megatron.core.enums import ModelType  # noqa: E402
 from megatron.core.optimizer import distrib_optimizer  # noqa: E402
@@ -33,6 +34,10 @@ from megatron.core.rerun_state_machine import RerunDataIterator  # noqa: E402
 from megatron.core.utils import unwrap_model  # noqa: E402
 from megatron.training import argument_utils, arguments, checkpointing, global_vars, training  # noqa: E402
 from megatron.training.models.gpt import GPTModelBuilder  # noqa: E402
+
+# Each forked rank would otherwise spend a second on importing tokenizers and on parsing sources for the help text.
+importlib.import_module("megatron.core.tokenizers.text")
+argument_utils.ArgumentGroupFactory._get_field_docstrings = lambda self, config_class: {}
 
 ON_A_CPU = """--use-cpu-initialization --distributed-backend gloo --no-gradient-accumulation-fusion
     --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"""
@@ -44,16 +49,27 @@ RECIPE = """--global-batch-size 4 --seq-length 32 --min-lr 1e-3 --lr-decay-style
 
 
 def logits(checkpoint, ids, world, more="", use_launcher=True):
-    """The flags file builds the model, and `load_checkpoint` loads it over NaNs."""
+    """The flags file builds the model, and `load_checkpoint` must fill all of it and leave nothing unused."""
 
     @torch.no_grad()
     def on_rank():
         chunks = _start(checkpoint, more, use_launcher)
-        shims.poison(chunks)
-        checkpointing.load_checkpoint(chunks, None, None)
+        _load_strictly(checkpoint, chunks)
         return shims.forward(chunks, ids)
 
     return [result for result in ranks.run(world, on_rank) if result is not None]
+
+
+def loaded_tensors(checkpoint, world):
+    """What each rank's model holds after loading, by name. There must be no virtual stages."""
+
+    @torch.no_grad()
+    def on_rank():
+        (chunk,) = _start(checkpoint, "")
+        _load_strictly(checkpoint, [chunk])
+        return {name: t.numpy() for name, t in chunk.state_dict().items() if not name.endswith("_extra_state")}
+
+    return ranks.run(world, on_rank)
 
 
 def save_random(checkpoint, folder, ids, world, more=""):
@@ -134,6 +150,43 @@ def _build(**where):
 def _start(checkpoint, more, use_launcher=True):
     virtual = _parse(checkpoint, more, use_launcher).virtual_pipeline_model_parallel_size
     return [_build(vp_stage=stage) for stage in (range(virtual) if virtual else [None])]
+
+
+def _load_strictly(checkpoint, chunks):
+    """Megatron's own `load_checkpoint`, over NaNs.
+
+    It says nothing of a torch_dist key that no rank asks for, and if a rank's file does not fit the model it tries
+    again without `strict`. So both are checked here.
+    """
+    missing, unused = [], []
+
+    def record(chunk, keys):
+        missing.extend(keys.missing_keys)
+        unused.extend(strictness.unused(keys.unexpected_keys, chunk.state_dict(), strictness.PREDICTION_NAMES))
+
+    for chunk in chunks:
+        chunk.register_load_state_dict_post_hook(record)
+    shims.poison(chunks)
+    checkpointing.load_checkpoint(chunks, None, None)
+    if strictness.is_torch_dist(checkpoint):
+        # Megatron neither saves this one in torch_dist nor asks for it, so it is missing after every such load.
+        missing = [name for name in missing if not name.endswith(".core_attention._extra_state")]
+        stored = strictness.stored_keys(checkpoint)
+        unused += strictness.unused(stored, _keys_of_all_ranks(chunks), strictness.NORM_KEYS)
+    strictness.require_none(missing, unused)
+    tensors = [item for chunk in chunks for item in chunk.state_dict().items() if torch.is_tensor(item[1])]
+    unloaded = [name for name, tensor in tensors if tensor.isnan().any()]
+    assert not unloaded, f"loading left NaNs in {unloaded}"
+
+
+def _keys_of_all_ranks(chunks):
+    """The torch_dist keys that the model asks for."""
+    metadata = {"dp_cp_group": mpu.get_data_parallel_group(with_context_parallel=True)}
+    shards = [chunk.sharded_state_dict(metadata=metadata) for chunk in chunks]
+    apply_factories(shards)
+    by_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, {shard.key for shard in nested_values(shards)})
+    return set().union(*by_rank)
 
 
 def _randomise(chunks):
