@@ -145,7 +145,8 @@ def test_the_family_of_the_docs_converts_both_ways(tmp_path, out, cli):
     transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes)).save_pretrained(tmp_path / "hf")
     model, family = reference(tmp_path / "hf"), ("--family", tmp_path / "phi3.py")
     assert "docs/adding-a-family.md" in cli("convert", model.path, out, "--to", "megatron").err
-    done = rig.command("convert", model.path, out, "--to", "megatron", "--tp", 2, "--ray", "local", *family)
+    target = "--to", "megatron", "--megatron-impl", "local", "--tp", 2
+    done = rig.command("convert", model.path, out, *target, "--ray", "local", *family)
     assert done.returncode == 0, done.stderr
     config = model.config | {"model_type": "llama"}
     assert model.gap(megatron_core("0.16.1").logits(config, out, model.ids, tp=2)) < 1e-3

@@ -13,7 +13,7 @@ def test_what_fsdp_trained_and_saved_converts_and_matches(name, tmp_path, out):
     result = streamconv.convert(source, out, to="hf", hf_config=model.path)
     assert "app.optim" in result.summary.notes[0]
     assert abs(logits_of(out, model.ids) - trained).max() < 1e-4
-    streamconv.convert(source, tmp_path / "m", to="megatron", tp=2, hf_config=model.path)
+    streamconv.convert(source, tmp_path / "m", to="megatron", megatron_impl="local", tp=2, hf_config=model.path)
     assert abs(megatron_core("0.16.1").logits(model.config, tmp_path / "m", model.ids, tp=2)[0] - trained).max() < 1e-3
 
 

@@ -123,7 +123,7 @@ def test_args_alone_give_back_an_equivalent_model(name, tmp_path, out):
 def test_tp8_pp4_goes_to_tp2_pp3_in_one_pass(tmp_path, out):
     model = tiny("qwen2")
     source = megatron("qwen2", tmp_path / "m", tp=8, pp=4)
-    result = streamconv.convert(source, out, to="megatron", tp=2, pp=3, first_stage_layers=2)
+    result = streamconv.convert(source, out, to="megatron", megatron_impl="local", tp=2, pp=3, first_stage_layers=2)
     assert (result.summary.source.layout["tp"], result.summary.layout["tp"]) == (8, 2)
     logits = megatron_core("0.16.1").logits(model.config, out, model.ids, tp=2, pp=3, first_stage_layers=2, rows=1024)
     assert model.gap(logits) < 1e-3
