@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -104,6 +105,9 @@ CONFIGS = {
         },
     ),
 }
+# Megatron takes no MPT, and tests of Megatron walk CONFIGS.
+MPT = {"vocab_size": 101, "d_model": 40, "n_layers": 3, "n_heads": 4, "max_seq_len": 64}
+ALL_CONFIGS = CONFIGS | {"mpt": ("mpt", MPT)}
 _scratch = tempfile.TemporaryDirectory(prefix="models")
 
 
@@ -128,7 +132,7 @@ class Reference:
 
 
 def build(name, **changes):
-    kind, settings = CONFIGS[name]
+    kind, settings = ALL_CONFIGS[name]
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
@@ -143,6 +147,24 @@ def build(name, **changes):
 def tiny(name):
     build(name).save_pretrained(path := Path(_scratch.name, name))
     return reference(path)
+
+
+def with_prediction_layer(folder):
+    """Saves the tiny DeepSeek with a multi-token prediction layer, which transformers does not build, as layer 4."""
+    tiny("deepseek").copy(folder, num_nextn_predict_layers=1)
+    generator = torch.Generator().manual_seed(0)
+
+    def add_layer(tensors):
+        layer = {name.removeprefix("model.layers.3."): t + 1 for name, t in tensors.items() if "layers.3." in name}
+        for norm in "enorm", "hnorm", "shared_head.norm":
+            layer[f"{norm}.weight"] = torch.rand(40, generator=generator)
+        layer["eh_proj.weight"] = torch.rand(40, 80, generator=generator)
+        layer["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        layer["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        tensors.update({f"model.layers.4.{name}": tensor for name, tensor in layer.items()})
+
+    edit_weights(folder, add_layer)
+    return folder
 
 
 @functools.cache
@@ -169,6 +191,19 @@ def logits_of(path, ids):
     ids = torch.from_numpy(ids)
     with torch.no_grad():
         return model.eval()(ids, attention_mask=torch.ones_like(ids)).logits.numpy()
+
+
+def world(layout):
+    """The fewest ranks that run a Megatron layout."""
+    tp = layout.get("tp", 1)
+    return layout.get("pp", 1) * math.lcm(tp, layout.get("etp", tp) * layout.get("ep", 1))
+
+
+def label(value):
+    """A layout's part of a test's id."""
+    if not isinstance(value, dict):
+        return None
+    return "-".join(f"{key}{size}" for key, size in value.items()) or "whole"
 
 
 def weights(folder):
