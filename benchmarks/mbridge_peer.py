@@ -23,11 +23,14 @@ def convert(source, target, tp, pp):
         bridge.vocab_size = config.vocab_size
         bridge.padded_vocab_size = config.vocab_size + -config.vocab_size % (128 * tp)
         # It builds Transformer Engine's layers, which need a GPU. Megatron's local ones name two norms otherwise.
-        theirs = {ours: name for name, ours in core.TE_NAMES.items()}
+        theirs = {
+            "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+        }
         spell = bridge._weight_name_mapping_mcore_to_hf
 
         def respelt(name):
-            for ours in "input_layernorm.", "pre_mlp_layernorm.":
+            for ours in theirs:
                 name = name.replace(ours, theirs[ours])
             return spell(name)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from streamconv.cli.main import execute
+from streamconv.cli.commands import execute
 
 
 @pytest.hookimpl(wrapper=True)

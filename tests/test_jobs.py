@@ -79,7 +79,7 @@ def test_a_job_file_with_a_mistake_is_refused(line, cause, tmp_path, out, cli):
         ("llama", "--to megatron --vpp 2", "need a pipeline"),
         ("llama", "--to megatron --pp 2 --vpp 3", "--vpp 3 does not divide"),
         ("llama", "--to megatron --pp 3 --first-stage-layers 1", "leave 3 of 4 layers for 2 other stages"),
-        ("llama", "--to megatron-legacy", "written for opt, gpt2"),
+        ("llama", "--to megatron-legacy", "written for gpt2, opt"),
         ("mixtral", "--to megatron --ep 3", "Choose 1, 2 or 4."),
         ("mixtral", "--to megatron --etp 2", "Use megatron-dist"),
         ("mixtral", "--to megatron --megatron-impl local --experts grouped", "needs Transformer Engine"),

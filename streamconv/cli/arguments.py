@@ -1,7 +1,7 @@
 """The parser. The options of a job come from its definition."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from streamconv.job import CONTENT, LAYOUT, OPTIONS, OUTPUT, RUNNING, flag
 from streamconv.version import __version__
@@ -12,7 +12,8 @@ READING = ("iteration", "family", "hf_config", "source_config")
 ENGINE = ("workers", "memory", "device", "ray", "ray_resources", "task_timeout")
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    """The parser for this command line. Verbs that it does not name get no options, which saves start-up time."""
     root = argparse.ArgumentParser("streamconv", description=DESCRIPTION, epilog=EPILOG)
     root.add_argument("--version", action="version", version=f"streamconv {__version__}")
     verbs = root.add_subparsers(dest="verb", required=True, metavar="COMMAND")
@@ -26,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        _add_options(command, options)
+        _add_options(command, options if name in argv else ())
         command.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         return command
 

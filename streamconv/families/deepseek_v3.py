@@ -1,7 +1,7 @@
 """DeepSeek-V3 and Kimi K2: latent attention, dense first layers, shared experts, and a biased sigmoid router."""
 
 from streamconv.families.llama import LLAMA
-from streamconv.families.spellings import FUSED_EXPERTS, head_count, swiglu
+from streamconv.families.spellings import FUSED_EXPERTS, kv_heads, swiglu
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Derived, Key
 
@@ -13,7 +13,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "layers": Key("num_hidden_layers", 61),
         "hidden": Key("hidden_size", 7168),
         "heads": Key("num_attention_heads", 128),
-        "kv_heads": Key("num_key_value_heads", head_count),
+        "kv_heads": kv_heads(128),
         "head_dim": Key("qk_nope_head_dim", 128),
         "rope_dim": Key("qk_rope_head_dim", 64),
         "value_dim": Key("v_head_dim", 128),

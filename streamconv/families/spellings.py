@@ -54,6 +54,8 @@ def rope(default_theta: float) -> Derived:
             given[ORIGINAL_LENGTH] = config[ORIGINAL_LENGTH]
         if kind in ("yarn", "llama3", "linear") and not all(isinstance(v, int | float) for v in given.values()):
             raise ValueError(f"the rope's scaling must be numbers, and is {given!r:.120}")
+        if kind == "llama3":
+            given.setdefault(ORIGINAL_LENGTH, fields.max_positions)
         if kind == "yarn":
             if not given.get("mscale_all_dim"):  # transformers uses the two together or not at all
                 given["mscale"] = 1

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from streamconv.tensors import Elementwise, Operation, Shape, Tensor, concat, elementwise
@@ -75,15 +74,14 @@ class Transpose(Step):
         return (*shape[:-2], shape[-1], shape[-2])
 
 
-@dataclass(frozen=True)
 class Arithmetic(Step):
     """The values are stored after the operation `there`, which `back` undoes.
 
     Each may round, so a tensor that is read and stored again in one job goes through neither.
     """
 
-    there: Operation
-    back: Operation
+    def __init__(self, there: Operation, back: Operation) -> None:
+        self.there, self.back = there, back
 
     def pack(self, tensor: Tensor) -> Tensor:
         return _applied(self.there, self.back, tensor)

@@ -1,7 +1,6 @@
 """Another float type: the nearest value, ties to even. A finite value that would overflow is an error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from streamconv.tensors import Array, Arrays, DType, Operation, Tensor, Values, arithmetic, elementwise
 
@@ -10,7 +9,6 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     return tensor if dtype is tensor.dtype else elementwise(CAST, [tensor], dtype)
 
 
-@dataclass(frozen=True)
 class Cast(Operation):
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
         return arithmetic.cast(arrays, *inputs[0], dtype)

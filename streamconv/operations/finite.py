@@ -1,7 +1,6 @@
 """A tensor as it is, unless it holds a NaN or an infinity."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from streamconv.tensors import Array, Arrays, BadValuesError, DType, Operation, Tensor, Values, arithmetic, elementwise
 from streamconv.tensors.dtypes import FP8
@@ -11,7 +10,6 @@ def finite(tensor: Tensor) -> Tensor:
     return elementwise(FINITE, [tensor], tensor.dtype) if tensor.dtype.is_float or tensor.dtype in FP8 else tensor
 
 
-@dataclass(frozen=True)
 class Finite(Operation):
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
         if not arithmetic.all_finite(*inputs[0]):

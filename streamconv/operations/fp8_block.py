@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -20,7 +19,6 @@ def dequantised(codes: Tensor, scales: Tensor, box: Sequence[int], dtype: DType)
     return elementwise(SCALE, [codes, scales], dtype)
 
 
-@dataclass(frozen=True)
 class Scale(Operation):
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
         """Where many codes share each scale, the 256 results of each are computed and looked up."""

@@ -1,7 +1,6 @@
 """An optimizer's fp32 copy of a weight as it is, unless it does not round to that weight."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from streamconv.errors import FailedError
 from streamconv.tensors import Array, Arrays, DType, Operation, Tensor, Values, arithmetic, elementwise
@@ -11,9 +10,9 @@ def proved_master(master: Tensor, weight: Tensor, problem: str) -> Tensor:
     return elementwise(Master(problem), [weight, master], master.dtype)
 
 
-@dataclass(frozen=True)
 class Master(Operation):
-    problem: str
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
 
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
         weight, master = inputs

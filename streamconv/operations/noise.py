@@ -1,7 +1,6 @@
 """Rows of normally distributed fp32. Each has its own seed, so it is the same however many come before it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from streamconv.tensors import Array, Arrays, BandOperation, DType, Tensor, Values, computed
 
@@ -10,12 +9,9 @@ def noise(rows: range, width: int, seed: int, std: float) -> Tensor:
     return computed(Noise(rows.start, width, seed, std), [], (len(rows), width), DType.F32)
 
 
-@dataclass(frozen=True)
 class Noise(BandOperation):
-    first_row: int
-    width: int
-    seed: int
-    std: float
+    def __init__(self, first_row: int, width: int, seed: int, std: float) -> None:
+        self.first_row, self.width, self.seed, self.std = first_row, width, seed, std
 
     def compute(self, arrays: Arrays, inputs: Sequence[Values], rows: range, dtype: DType) -> Array:
         from numpy.random import RandomState  # unlike Generator, its stream is frozen across numpy releases

@@ -1,4 +1,4 @@
-"""What arithmetic is to the rest of streamconv. Each operation is a frozen dataclass, since it travels to the workers.
+"""What arithmetic is to the rest of streamconv. An operation is pickled for the workers, and never changes.
 
 One kernel serves numpy and torch: `arrays.xp` is the library, and arrays hold raw bits (see `arrays.py`).
 """
@@ -23,7 +23,13 @@ class BadValuesError(Exception):
     """Raised by a kernel. Its text follows the name of the tensor: "holds a NaN. Convert ..."."""
 
 
-class Operation(ABC):
+class _Kernel:
+    def __repr__(self) -> str:
+        """The same in every process, so that a resumed job knows its plan again."""
+        return f"{type(self).__name__}({vars(self)})"
+
+
+class Operation(_Kernel, ABC):
     """Each element of the result depends on the same element of each input, and on nothing else."""
 
     @abstractmethod
@@ -31,7 +37,7 @@ class Operation(ABC):
         """The bits of the result. Inputs may be any part of their tensors, are broadcast, and must not be changed."""
 
 
-class BandOperation(ABC):
+class BandOperation(_Kernel, ABC):
     """Its result is made in bands of whole rows, on a grid that no task or rank can move."""
 
     @property

@@ -8,7 +8,16 @@ import streamconv
 from streamconv.workers.devices import STAND_IN
 from tests.consumers.client import MEGATRON_VERSIONS, megatron_core, megatron_trainer
 from tests.eager import raw, same_bits
-from tests.models import config_of, edit_config, edit_weights, logits_of, reference, tiny, weights
+from tests.models import (
+    config_of,
+    edit_config,
+    edit_weights,
+    logits_of,
+    reference,
+    tiny,
+    weights,
+    with_prediction_layer,
+)
 
 BLOCK = [16, 6]  # which leaves ragged edges both ways
 FP8 = {"quant_method": "fp8", "weight_block_size": BLOCK}
@@ -119,17 +128,7 @@ def test_other_schemes_are_copied_and_never_cast(method, tmp_path, refused, out)
 
 @pytest.fixture
 def predicting(tmp_path):
-    source = tiny("deepseek").copy(tmp_path / "hf", num_nextn_predict_layers=1)
-
-    def add_layer(tensors):
-        layer = {name.removeprefix("model.layers.3."): t + 1 for name, t in tensors.items() if "layers.3." in name}
-        layer |= {f"{name}.weight": torch.rand(40) for name in ("enorm", "hnorm", "shared_head.norm")}
-        layer |= {"eh_proj.weight": torch.rand(40, 80), "shared_head.head.weight": tensors["lm_head.weight"].clone()}
-        layer |= {"embed_tokens.weight": tensors["model.embed_tokens.weight"].clone()}
-        tensors.update({f"model.layers.4.{name}": tensor for name, tensor in layer.items()})
-
-    edit_weights(source, add_layer)
-    return source
+    return with_prediction_layer(tmp_path / "hf")
 
 
 @pytest.mark.parametrize("to", ["megatron", "megatron-dist"])

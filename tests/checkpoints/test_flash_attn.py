@@ -84,7 +84,7 @@ def test_the_names_of_opt_175b_and_its_version_buffer(tmp_path, out):
         ("opt", {"vocab_size": 96}, (), "embed_tokens.weight is [101, 48] where [96, 48] is expected"),
         ("opt", {}, ("--tp", 2), "Give --vocab-multiple 2"),
         ("opt-350m", {}, ("--tp", 2, "--vocab-multiple", 2), "post-norm"),
-        ("llama", {}, (), "written for opt, gpt2, and not for the family llama"),
+        ("llama", {}, (), "written for gpt2, opt, and not for the family llama"),
     ],
 )
 def test_what_would_not_load_is_refused(name, config, options, cause, tmp_path, refused):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 import streamconv
 from streamconv.checkpoints.megatron import names
+from streamconv.model.rules import bind
 from tests.consumers.client import (
     MEGATRON_VERSIONS,
     ConsumerError,
@@ -38,12 +39,12 @@ def test_real_weights_from_the_hub_match_transformers(name, layout, to, tmp_path
 @pytest.mark.parametrize("to", FORMATS)
 @pytest.mark.parametrize(("fused", "groups"), [("linear_qkv", 1), ("mlp.linear_fc1", 4)])
 def test_a_wrong_order_of_fused_rows_fails_that_check(fused, groups, to, tmp_path, monkeypatch):
-    right = names.core_rules
-    monkeypatch.setattr(
-        names, "core_rules", lambda *a: [replace(r, groups=groups) if r.name.endswith(fused) else r for r in right(*a)]
-    )
+    def bind_wrongly(rules, *rest):
+        return bind([replace(rule, groups=groups) if rule.name.endswith(fused) else rule for rule in rules], *rest)
+
+    monkeypatch.setattr(names, "bind", bind_wrongly)
     model = tiny("llama")
-    streamconv.convert(model.path, tmp_path / "out", to=to, tp=2)
+    streamconv.convert(model.path, tmp_path / "out", to=to, tp=2, megatron_impl="local")
     assert 0.1 < model.gap(megatron_core("0.16.1").logits(model.config, tmp_path / "out", model.ids, tp=2)) < math.inf
 
 

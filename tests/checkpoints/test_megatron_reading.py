@@ -278,7 +278,7 @@ def test_a_model_that_megatron_bridge_builds_with_code_of_its_own_is_refused(tar
 def test_too_few_args_or_an_ambiguous_family_ask_for_a_config(tmp_path, refused):
     assert "lack ffn_hidden_size" in refused(SAMPLES / LLAMA / "torch", "--to", "hf")
     (megatron("gpt2", tmp_path / "m") / "config.json").unlink()
-    assert "model_type, and opt and gpt2 both fit" in refused(tmp_path / "m", "--to", "hf")
+    assert "model_type, and gpt2 and opt fit" in refused(tmp_path / "m", "--to", "hf")
 
 
 @pytest.mark.parametrize(

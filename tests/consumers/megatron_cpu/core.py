@@ -1,7 +1,6 @@
 """Loads a checkpoint strictly into a real GPTModel, built from the transformers config alone, and gives its logits."""
 
 import math
-import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,12 +18,6 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig  # noqa: E402
 
 ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "gelu_new": partial(F.gelu, approximate="tanh"), "silu": F.silu}
-TE_NAMES = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-    "linear_q_up_proj.layer_norm_": "q_layernorm.",
-    "linear_kv_up_proj.layer_norm_": "kv_layernorm.",
-}
 
 
 def logits(
@@ -184,17 +177,6 @@ def _load(checkpoint, chunks, pp, ep):
             unknown = (
                 "transformer_layer." if any("mtp_model_layer" in n for n in chunk.state_dict()) else "mtp_model_layer."
             )
-            tensors = {
-                name: t for name, t in state[key].items() if not name.endswith("_extra_state") and unknown not in name
-            }
-            state[key] = {_local(name): tensor for name, tensor in tensors.items()}
-            assert len(state[key]) == len(tensors), "a tensor is stored under two spellings"
+            state[key] = {name: tensor for name, tensor in state[key].items() if unknown not in name}
     for key, chunk in by_key.items():
         chunk.load_state_dict(state[key], strict=True)
-
-
-def _local(name):
-    """Transformer Engine needs a GPU, so its names are spelt as the local layers spell them."""
-    for theirs, ours in TE_NAMES.items():
-        name = name.replace(theirs, ours)
-    return re.sub(r"experts\.(linear_fc[12])\.(weight|bias)(\d+)$", r"experts.local_experts.\3.\1.\2", name)
