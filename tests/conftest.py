@@ -5,6 +5,18 @@ from dataclasses import dataclass
 import pytest
 
 from streamconv.cli.commands import execute
+from tests.consumers import environments
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that need no consumer and are not slow")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by --quick")
+    environments.is_quick = config.option.quick
+    if config.option.quick:
+        config.option.markexpr = "not slow"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,6 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.consumers.environments import skip_if_quick
+
 transformers.utils.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
@@ -171,6 +173,7 @@ def with_prediction_layer(folder):
 def real(name):
     from huggingface_hub import snapshot_download
 
+    skip_if_quick()
     return reference(
         Path(snapshot_download(name, allow_patterns=["model.safetensors", "*.json", "*.txt"], ignore_patterns="onnx/*"))
     )

@@ -33,13 +33,23 @@ PROGRAMS = {"minio": "minio-server", "weed": "seaweedfs"}
 BUILD = {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "FLASH_ATTENTION_FORCE_BUILD": "TRUE"}
 
 
+is_quick = False
+
+
+def skip_if_quick():
+    if is_quick:
+        pytest.skip("--quick leaves out real consumers, servers and downloads.")
+
+
 def folder(name):
+    skip_if_quick()
     command = [sys.executable, "-m", "pip", "install", "--quiet", *PACKAGES[name].split(), "--target"]
     return _installed(name, command, PACKAGES[name] + sys.version)
 
 
 def program(name):
     """From PATH, or else from conda-forge. Without either, the test is skipped."""
+    skip_if_quick()
     package = PROGRAMS[name]
     if found := shutil.which(name):
         return found
