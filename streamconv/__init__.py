@@ -26,7 +26,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The verbs are imported on first use, which spares `--help` and a Ray worker the planner."""
+    """Imports the verbs on first use, so that `--help` and Ray workers do not load the planner."""
     if name not in __all__:
         raise AttributeError(f"module 'streamconv' has no attribute {name!r}")
     from streamconv import api

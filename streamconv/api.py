@@ -20,17 +20,20 @@ LOGITS_ATOL = 1e-3
 
 
 def convert(source: Location, destination: Location, *, progress: Progress | None = None, **options: Any) -> Result:
-    """`progress` is called with the bytes done and the bytes in all."""
+    """Converts or reshards the checkpoint at `source`, and publishes it at `destination`.
+
+    `progress` is called with the bytes done and the bytes in all.
+    """
     return run_job(Job.parse({"source": source, "destination": destination, **options}), progress)
 
 
 def run(job_file: Location, *, progress: Progress | None = None, **options: Any) -> Result:
-    """`options` override the file's."""
+    """Runs the conversion that a YAML job file describes. `options` override the file's."""
     return run_job(Job.parse(read_job_file(job_file) | options), progress)
 
 
 def plan(source: Location, *, tensors: bool = False, **options: Any) -> Summary:
-    """Reads headers only."""
+    """Returns what a conversion would write. It reads headers only."""
     job = Job.parse({"source": source, **options})
     with system_errors(RefusedError):
         checkpoint = locate(job)
@@ -58,7 +61,10 @@ def verify(
     progress: Progress | None = None,
     **options: Any,
 ) -> Verification:
-    """Damage is a result, not an error: look at `ok`."""
+    """Checks an output against its manifest, and optionally against its source or a reference's logits.
+
+    Damage is a result, not an error: look at `ok`.
+    """
     running_options = Job.parse({"source": destination, **options})
     _require_tolerance(atol)
     if atol is not None and not logits:
@@ -100,7 +106,10 @@ def verify(
 def diff(
     a: Location, b: Location, *, atol: float | None = None, progress: Progress | None = None, **options: Any
 ) -> Diff:
-    """Without `atol`, tensors must have the same dtype and the same bits."""
+    """Compares the weights and settings of two checkpoints, in any formats.
+
+    Without `atol`, tensors must have the same dtype and the same bits.
+    """
     _require_tolerance(atol)
     jobs = [Job.parse({"source": source, **options}) for source in (a, b)]
     with system_errors(RefusedError):

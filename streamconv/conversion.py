@@ -1,4 +1,4 @@
-"""A job from its source to its result: found done, rehearsed, or planned and carried out."""
+"""Runs a job from its source to its result: up to date already, a dry run, or planned and carried out."""
 
 import time
 from contextlib import suppress
@@ -40,7 +40,10 @@ def run_job(job: Job, progress: Progress | None) -> Result:
 
 
 def _convert_pinned(job: Job, progress: Progress | None) -> Result:
-    """A live trainer may delete the iteration that its tracker named a moment ago. Then the next is tried, once."""
+    """Converts the iteration that the source's tracker names now.
+
+    A live trainer may delete the iteration that its tracker named a moment ago. Then the next is tried, once.
+    """
     with system_errors(RefusedError):
         planner.target_of(job)
         checkpoint = locate(job)

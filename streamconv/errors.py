@@ -1,4 +1,4 @@
-"""Typed errors. Each problem is one sentence or two: the thing, the cause and the cure."""
+"""Typed errors. Each problem is one sentence or two: the thing, the cause and the fix."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -36,16 +36,16 @@ class SourceChangedError(FailedError):
 
 
 class UnfinishedError(FailedError):
-    """Storage or workers gave out. What was done is kept, and the same job resumes from there."""
+    """Storage or workers failed. What was done is kept, and the same job resumes from there."""
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+    """The first few names and a count of the rest, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def cause_of(error: Exception) -> str:
-    """As a part of a sentence."""
+    """The error's text, as a part of a sentence."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error).rstrip(".")

@@ -23,7 +23,7 @@ SMALLEST_MEMORY = 64 << 20
 
 
 class Help(NamedTuple):
-    """`value` is the option's placeholder in the usage, and says how its text is read."""
+    """An option's help. `value` is its placeholder in the usage, and says how its text is parsed."""
 
     group: str
     value: str
@@ -102,7 +102,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @staticmethod
     def parse(options: Mapping[str, Any]) -> "Job":
-        """From options as people type them. None means not given."""
+        """Validates options as people type them, and returns the Job. None means not given."""
         values: dict[str, Any] = {}
         problems = []
         for name, value in options.items():
@@ -130,7 +130,10 @@ OPTIONS: dict[str, Help] = {name: hint.__metadata__[-1] for name, hint in _HINTS
 
 
 def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Keys may have hyphens or underscores. Those that start with `x-` only hold anchors."""
+    """Returns the options in a YAML job file.
+
+    Keys may have hyphens or underscores. Those that start with `x-` only hold anchors.
+    """
     import yaml
 
     try:
@@ -165,7 +168,7 @@ def _tidy(name: str, value: Any) -> Any:
     kind = OPTIONS[name].value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if name == "ray" and value is False:  # YAML reads a bare `off` so
+    if name == "ray" and value is False:  # YAML reads a bare `off` as False
         return "off"
     if not isinstance(value, str):
         return value

@@ -26,7 +26,7 @@ HEADROOM = 1.3
 
 
 def compare_logits(folder: str, reference: str, atol: float) -> tuple[float | None, list[str]]:
-    """The largest difference, and the problems."""
+    """Returns the largest difference between the output's logits and the reference's, and any problems."""
     files = [] if "://" in folder else sorted(Path(folder).glob("model*.safetensors"))
     if not files or not Path(folder, CONFIG).exists():
         raise RefusedError("--logits needs an hf output in a local folder. Convert to one, or use `streamconv diff`.")
@@ -67,7 +67,7 @@ def _reference(location: str, config: dict[str, Any]) -> tuple[dict[str, Any], A
 
 
 def _forward(location: str, config: dict[str, Any], inputs: dict[str, Any], **options: Any) -> tuple[Any, list[str]]:
-    """Remote code never runs."""
+    """Loads a model in transformers, and returns its logits and any loading problems. Remote code never runs."""
     named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
     kind: Any = (
         named
@@ -92,7 +92,7 @@ def _forward(location: str, config: dict[str, Any], inputs: dict[str, Any], **op
 
 
 def _free_memory() -> int:
-    """A container's limit may be far below the machine's memory."""
+    """The bytes of memory available, capped by the container's limit, which may be far below the machine's."""
     limit = Path("/sys/fs/cgroup/memory.max")
     allowed = int(text) if limit.exists() and (text := limit.read_text().strip()).isdecimal() else 1 << 62
     return min(int(psutil.virtual_memory().available), allowed)

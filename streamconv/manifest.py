@@ -27,7 +27,10 @@ class FileRecord(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """`job` has the options that shape the output. `dropped` says why each source tensor, or a part, was left."""
+    """The record of an output: its job, its source, and the checksums of its files.
+
+    `job` has the options that shape the output. `dropped` says why each source tensor, or a part, was left.
+    """
 
     manifest_version: int = VERSION
     streamconv_version: str
@@ -48,7 +51,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def identity(self) -> bytes:
-        """The job and its source. The files fix the iteration, whether the job named it or the tracker did."""
+        """The job and its source, encoded for comparison.
+
+        The files determine the iteration, whether the job named it or the tracker did.
+        """
         options = {name: value for name, value in self.job.items() if name != "iteration"}
         return msgspec.json.encode((options, self.source, self.source_files))
 

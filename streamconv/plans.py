@@ -18,7 +18,7 @@ PARTS_BETWEEN_CUTS = 8
 
 
 class OutputFile(Struct, frozen=True):
-    """Files of one `group` are cut from the same source rows, as the TP ranks of a stage are.
+    """A file to write. Files of one `group` are cut from the same source rows, as the TP ranks of a stage are.
 
     `cuts`, if given, are the offsets at which a window can begin without a checksum of what lies before it.
     """
@@ -53,7 +53,10 @@ class Check(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    """`entry` is the file that loaders open first, and so the one that is published last."""
+    """Every byte of the output, and the checks that must pass.
+
+    `entry` is the file that loaders open first, and so the one that is published last.
+    """
 
     files: tuple[OutputFile, ...]
     checks: tuple[Check, ...] = ()
@@ -76,8 +79,8 @@ class Plan(Struct, frozen=True):
 class Window(Struct, frozen=True):
     """A range of a file, with the extents that reach into it. `draft` is where it is written, if anywhere.
 
-    It is uploaded in parts of `part_size`. `lead_in` is a range before it, which is only summed, for the checksums
-    that this one holds.
+    It is uploaded in parts of `part_size`. `lead_in` is a range before it, which is checksummed and not written, for
+    the checksums that this window holds.
     """
 
     path: str
@@ -91,12 +94,12 @@ class Window(Struct, frozen=True):
 
     @property
     def first_summed(self) -> int:
-        """Where the earliest extent begins whose checksum it holds, if that is before its own start."""
+        """The offset of the earliest extent whose checksum the window holds, or the window's start if that is lower."""
         return min([self.start, *(offset for extent in self.extents for _, offset in extent.crc_patches)])
 
     @property
     def is_late(self) -> bool:
-        """It holds checksums of earlier windows, which the driver must give it as `earlier_crcs`."""
+        """Whether it holds checksums of earlier windows, which the driver must give it as `earlier_crcs`."""
         return self.lead_in is None and self.first_summed < self.start
 
     def share(self, extent: Extent) -> int:
@@ -112,7 +115,7 @@ class Fill(Struct, frozen=True):
 
 
 class Compare(Struct, frozen=True):
-    """Flat parts of checks, each with the check's index."""
+    """A task that compares flat parts of checks, each with the check's index."""
 
     parts: tuple[tuple[int, Tensor, Tensor], ...]
 
@@ -137,7 +140,10 @@ class Parts(Struct, frozen=True):
 
 
 def cut(plan: Plan, parts: Parts, task_size: int | None = None) -> list[Task]:
-    """Checks first, so that a bad source fails early. Then groups take turns, so that workers rarely share a file."""
+    """Cuts a Plan into tasks.
+
+    Checks come first, so that a bad source fails early. Then groups take turns, so that workers rarely share a file.
+    """
     work = plan.size + sum(check.left.nbytes for check in plan.checks)
     size = task_size or min(max(work // FEWEST_TASKS, SMALLEST_TASK), LARGEST_TASK)
     groups = defaultdict(list)
@@ -160,7 +166,7 @@ def _fills(siblings: list[OutputFile], task_size: int, parts: Parts) -> Iterator
         else:
             edges = _even_edges(file, part_size, part_size if parts.are_equal else ALIGNMENT)
         by_file.append(list(_windows(file, edges, part_size)))
-    late = [windows.pop() for windows in by_file if windows[-1].is_late]  # which no other window may wait with
+    late = [windows.pop() for windows in by_file if windows[-1].is_late]  # late windows get a task of their own
     for windows in *zip_longest(*by_file), late:
         if windows:
             yield Fill(tuple(filter(None, windows)))
@@ -175,7 +181,10 @@ def _edges_at_cuts(file: OutputFile, step: int, grid: int) -> list[int]:
 
 
 def _even_edges(file: OutputFile, step: int, grid: int) -> list[int]:
-    """A zip's directory lies in one window, which waits for all the others, and so should be short."""
+    """The start of each window, `step` bytes apart.
+
+    A zip's directory lies in one window, which waits for all the others, and so should be short.
+    """
     patched = next((extent.offset for extent in file.extents if extent.crc_patches), None)
     if patched is None:
         return [0, *range(step, file.size, step)]

@@ -17,7 +17,7 @@ ENTRY_MEMORY = 1500  # what the driver holds for each tensor and each extent of 
 
 
 class TensorInfo(Struct, frozen=True):
-    """`sources` are the stored tensors that it is made of."""
+    """A tensor in a report. `sources` are the stored tensors that it is made of."""
 
     name: str
     dtype: str
@@ -69,7 +69,10 @@ class FileInfo(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """`size` is also the disk space needed. `memory` estimates the driver's peak; `download` is for a hub source."""
+    """What a job would write, and what it needs.
+
+    `size` is also the disk space needed. `memory` estimates the driver's peak; `download` is for a hub source.
+    """
 
     source: Inspection
     format: str
@@ -106,7 +109,9 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 
 class Result(Struct, frozen=True, kw_only=True):
-    """`output` is DST, or the version's folder within it. `by_node` has the bytes that each Ray node wrote.
+    """What `convert` and `run` return.
+
+    `output` is DST, or the version's folder within it. `by_node` has the bytes that each Ray node wrote.
 
     `pruned` has the versions that were deleted. A job that was done already has no `summary`, and `source_changed`
     is false.
@@ -141,7 +146,10 @@ class Verification(Struct, frozen=True, kw_only=True):
 
 
 class Difference(Struct, frozen=True):
-    """`largest` is None where there are no values to compare, and `detail` says why."""
+    """A tensor that differs between two checkpoints.
+
+    `largest` is None where there are no values to compare, and `detail` says why.
+    """
 
     name: str
     largest: float | None

@@ -4,7 +4,7 @@ import re
 
 
 def parse_size(text: str) -> int:
-    """GB is a power of 1000 and GiB of 1024, in any case, as in transformers."""
+    """Parses a size such as 5GB. GB is a power of 1000 and GiB of 1024, in any case, as in transformers."""
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
         raise ValueError(text)

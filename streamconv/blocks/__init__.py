@@ -1,1 +1,1 @@
-"""One file for each kind of computation. They are found without a list."""
+"""One file for each kind of computation. They are discovered automatically."""

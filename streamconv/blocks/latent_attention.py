@@ -19,7 +19,10 @@ EPSILON_OF_TRANSFORMERS = 1e-6
 
 
 def _write_qk_norm(is_on: bool, arch: Architecture) -> Args:
-    """The KV norm needs this flag. Without a query LoRA, megatron-core 0.21 then adds a norm for queries."""
+    """Returns the args that switch on QK norms and latent attention.
+
+    The KV norm needs this flag. Without a query LoRA, megatron-core 0.21 then adds a norm for queries.
+    """
     latent = arch.block(LatentAttention)
     args = {"qk_layernorm": is_on or bool(latent.kv_rank), SWITCH: bool(latent.kv_rank)}
     return args | {PLAIN_QUERIES: True} if latent.kv_rank and not latent.q_rank else args

@@ -33,6 +33,9 @@ def mlp_parameters(prefix: str, width: int, arch: Architecture, experts: int = 0
 
 
 def mlp_rules(prefix: str, name: str, ranks: int) -> Iterator[Rule]:
-    """Megatron's two linears, numbered at the # in `name`. A rank holds its share of the gate, then that of the up."""
+    """Yields the rules for Megatron's two MLP linears, whose number replaces the # in `name`.
+
+    A rank holds its share of the gate projection, then its share of the up projection.
+    """
     yield Rule(name.replace("#", "1"), (f"{prefix}.gate", f"{prefix}.up"), groups=ranks, split=ROWS)
     yield Rule(name.replace("#", "2"), (f"{prefix}.down",), split=COLUMNS)

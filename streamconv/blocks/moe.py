@@ -19,7 +19,7 @@ EXPERT_NAMES = {
 
 
 def expert_layers(args: Config, layers: int) -> tuple[int, ...]:
-    """Those that have experts, by Megatron's args."""
+    """The numbers of the layers that have experts, according to Megatron's args."""
     every = args.get("moe_layer_freq") or 1
     pattern = [n % every == 0 for n in range(layers)] if isinstance(every, int) else every
     return tuple(n for n in range(layers) if pattern[n] and args.get("num_experts"))
@@ -42,7 +42,7 @@ class Moe(Block, frozen=True):
     router_scale: float = 1.0
     router_groups: SizeOrZero = 1
     router_top_groups: SizeOrZero = 1
-    router_group_best: SizeOrZero = 0  # a group scores the sum of so many of its best experts
+    router_group_best: SizeOrZero = 0  # a group's score is the sum of this many of its best experts
     shared_ffn: SizeOrZero = 0
     shared_gate: bool = False
     balance_loss: float = 0.0
@@ -80,7 +80,11 @@ class Moe(Block, frozen=True):
         return bool(self.experts) and layer in self.expert_layers
 
     def parameters(self, arch: Architecture) -> Iterator[Parameter]:
-        """The router's bias is added to scores that differ in the third digit. Such a router may be kept wide too."""
+        """Yields the norm, the router, the experts and the shared expert.
+
+        The router's bias keeps its dtype, as it is added to scores that differ in the third digit. A router with such a
+        bias keeps a wider dtype too.
+        """
         yield from arch.norm_parameters("moe_norm", arch.hidden)
         for parameter in linear("router", self.experts, arch.hidden, arch.mlp_bias):
             yield replace(parameter, precision="kept_if_wider") if self.router_bias else parameter

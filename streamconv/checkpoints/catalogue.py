@@ -12,12 +12,12 @@ from streamconv.storage import Folder
 FORMATS: dict[str, Format] = {
     format.name: format for package in (hf, megatron, flash_attn, cerebras, fsdp, mega) for format in package.FORMATS
 }
-# The first that knows a source has it: a Hugging Face model's files may lie beside those of any other.
+# The first detector that matches wins. hf is last: its files may lie beside those of any other format.
 DETECTORS = (megatron.detect, hf.refuse_adapter, fsdp.detect, cerebras.detect, mega.detect, hf.detect)
 
 
 def locate(job: Job) -> Checkpoint:
-    """Only a tracker or a shard index is read."""
+    """Finds the job's source and detects its format. Only a tracker or a shard index is read."""
     folder, named = Folder.at(job.source)
     checkpoint = next(
         filter(None, (detect(folder, "" if named == CONFIG else named, job) for detect in DETECTORS)), None

@@ -13,7 +13,7 @@ from streamconv.storage import File, Folder
 
 CONFIG = "config.json"
 TOKENIZERS = ("tokenizer.json", "*.model", "*.model.v*", "vocab.*", "*.tiktoken", "tekken.json", "*.spm")
-# What travels with the weights. It is a list of names, so that nothing private beside them is copied by chance.
+# The files that are copied with the weights. It is an allowlist, so that nothing private is copied by chance.
 COMPANIONS = (
     *TOKENIZERS,
     *("config.json", "*_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json"),
@@ -23,7 +23,9 @@ TEMPLATES = "additional_chat_templates"
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
-    """A job reads these files and no others, so they are the source's identity.
+    """The files of a source checkpoint, and its format.
+
+    A job reads these files and no others, so they are the source's identity.
 
     `named` is the file that the user pointed to, if any. `beside` may hold a config, a tokenizer and remote code.
     `tracked` is the iteration that the run's tracker names.
@@ -70,7 +72,7 @@ def matches(name: str, globs: tuple[str, ...]) -> bool:
 
 
 def _mentioned_in(index: File, files: Mapping[str, File]) -> dict[str, File]:
-    """An index may give its shards any names."""
+    """Those of `files` whose names occur in the shard index, which may give its shards any names."""
     text = index.read().decode(errors="replace") if files and index.size <= LARGEST_HEADER else ""
     return {
         name: files[name]

@@ -1,4 +1,4 @@
-"""The config, tokenizer and remote code that travel with the weights."""
+"""The config, tokenizer and remote code that are copied with the weights."""
 
 import re
 from typing import Any
@@ -17,7 +17,10 @@ def read_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def travelling(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Of the Python files, only those that a config's `auto_map` names, and those that they import."""
+    """The files to copy with the weights, apart from config.json.
+
+    Of the Python files, it has only those that a config's `auto_map` names, and those that they import.
+    """
     files = {name: file for name, file in checkpoint.beside.items() if not name.endswith(".py") and name != CONFIG}
     if any(name.endswith(".py") for name in checkpoint.beside):
         configs = [file for name, file in checkpoint.beside.items() if name.endswith("config.json")]

@@ -1,4 +1,4 @@
-"""What each format says of itself. Its reader and writer are imported only when they are used."""
+"""The declaration of a format. Its reader and writer are imported only when they are used."""
 
 import importlib
 from collections.abc import Callable
@@ -30,7 +30,10 @@ SHOWN = Needs(tensors="shown")
 
 
 class Written(Struct, frozen=True):
-    """`entry` is the file that loaders open first. `advice` is for the closing summary, with {DST} for the folder."""
+    """What a writer returns: the output's files and their layout.
+
+    `entry` is the file that loaders open first. `advice` is for the closing summary, with {DST} for the folder.
+    """
 
     files: list[OutputFile]
     entry: str
@@ -43,7 +46,10 @@ Writer = Callable[[Model, Job, Ledger], Written]
 
 
 class Format(Struct, frozen=True, kw_only=True):
-    """`reader` and `writer` are modules within `streamconv.checkpoints`, if it is read and written."""
+    """A checkpoint format, with the families and options that it supports.
+
+    `reader` and `writer` are modules within `streamconv.checkpoints`, if it is read and written.
+    """
 
     name: str
     description: str

@@ -1,4 +1,4 @@
-"""Telling by its time that a file of a distributed checkpoint is from another save. Its bytes never say so.
+"""Detects a distributed checkpoint's file from another save by its modification time; its bytes do not tell.
 
 A save writes its files of chunks together, and `.metadata` last. A copy that does not keep times has no such order, and
 then nothing is concluded.
@@ -18,7 +18,7 @@ from streamconv.model.ledger import Ledger
 from streamconv.storage import File, local
 
 SECOND = 10**9
-# A gap that clocks which differ, or a rank that finishes early, could explain is only noted.
+# A gap that clock skew, or a rank that finishes early, could explain gets only a note.
 WORTH_A_NOTE, WORTH_REFUSING = 5 * SECOND, 600 * SECOND
 SAMPLES, SAMPLE_SIZE = 64, 4096
 
@@ -61,23 +61,23 @@ def _time(file: File) -> int:
 
 
 def _gaps(files: list[File], saved: int) -> dict[File, int]:
-    """The few files that lie far outside the time which all others took together, and how far after it, or before."""
+    """The few files written long after or before all the others, each with its gap in ns (negative if before)."""
     times = sorted(time for time in map(_time, files) if time <= saved)
-    first = 0  # of the usual times
+    first = 0  # the index of the first time that is no outlier
     for n in range(1, (len(times) + 1) // 2):
         if times[n] - times[n - 1] > max(3 * (saved - times[n]), WORTH_A_NOTE):
             first = n
     far = max(3 * (saved - times[first]), WORTH_A_NOTE)
     if 2 * len(times[first:]) <= len(files) or any(saved < _time(file) <= saved + far for file in files):
         return {}
-    usual_size = sorted(file.size for file in files)[len(files) // 2]  # a small file is soon written
+    usual_size = sorted(file.size for file in files)[len(files) // 2]  # a small file may finish early
     before = [file for file in files if _time(file) < times[first] and 2 * file.size >= usual_size]
     after = [file for file in files if _time(file) > saved]
     return {file: _time(file) - times[first] for file in before} | {file: _time(file) - saved for file in after}
 
 
 def _other_saves(folder: str) -> dict[str, int]:
-    """The folders beside it whose names differ from its own only in numbers, and when each was saved."""
+    """The sibling folders whose names differ from this one's only in numbers, and when each was saved."""
     parent, name = os.path.split(folder)
     pattern = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", name))))
     try:
@@ -89,7 +89,10 @@ def _other_saves(folder: str) -> dict[str, int]:
 
 
 def _has_twin(file: File, folder: str) -> bool:
-    """Whether that save has this very file, and differs in another: weights that are frozen give equal files."""
+    """Whether the save in `folder` has an equal file, while another of its files differs.
+
+    The second condition is needed because frozen weights give equal files in every save.
+    """
 
     def is_equal(name: str) -> bool:
         ours, theirs = local.stat(f"{os.path.dirname(file.url)}/{name}"), local.stat(f"{folder}/{name}")
@@ -106,7 +109,7 @@ def _has_twin(file: File, folder: str) -> bool:
 
 
 def _own_records(metadata: File) -> dict[str, manifest.FileRecord]:
-    """The records of the files beside it, if streamconv wrote them. It writes them in any order."""
+    """The manifest's records of the files beside `metadata`, if streamconv wrote them. It writes them in any order."""
     root, name = os.path.split(os.path.dirname(metadata.url))
     if not os.path.isfile(path := f"{root}/{manifest.NAME}"):
         return {}
@@ -116,5 +119,5 @@ def _own_records(metadata: File) -> dict[str, manifest.FileRecord]:
 
 
 def _begins_as_recorded(file: File, record: manifest.FileRecord) -> bool:
-    """Whether its first few chunks have their recorded checksums."""
+    """Whether the file's first few chunks have their recorded checksums."""
     return all(crc32(file.read(chunk.offset, chunk.offset + chunk.size)) == chunk.crc32 for chunk in record.tensors[:8])

@@ -81,7 +81,7 @@ def _in(*groups: str) -> list[str]:
 
 
 def _add_options(command: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """Values stay text here: the job reads them, as it reads those of a job file."""
+    """Adds job options to a command. Values stay text here: the job parses them, as it does those of a job file."""
     groups = {}
     for name in names:
         title, value, text = OPTIONS[name]

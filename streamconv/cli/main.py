@@ -25,7 +25,7 @@ class Stopped(KeyboardInterrupt):
 
 def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin at import, and nothing here uses them
-    gc.set_threshold(1_000_000)  # a Plan is many small objects and no cycles
+    gc.set_threshold(1_000_000)  # a Plan has many small objects and no cycles, so collect rarely
 
     def stop(number: int, frame: object) -> None:
         raise Stopped(number)
@@ -51,7 +51,7 @@ def execute(argv: Sequence[str]) -> int:
         from streamconv.cli import reports
 
         with ExitStack() as stack:
-            stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints the cluster's news there
+            stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints cluster messages to stdout
             if verb in WITH_PROGRESS:
                 options["progress"] = stack.enter_context(terminal.progress())
             result = getattr(api, verb)(**options)

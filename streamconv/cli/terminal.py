@@ -14,7 +14,7 @@ UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\u
 
 
 def show(lines: Iterable[str], stream: TextIO) -> None:
-    """A name from a checkpoint stays text: it cannot move the cursor or start a line."""
+    """Prints lines with control characters escaped: a name from a checkpoint cannot move the cursor or add a line."""
     for line in lines:
         print(UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line), file=stream)
     stream.flush()
@@ -32,7 +32,7 @@ def progress() -> Iterator[Callable[[int, int], None]]:
     bar = bars.Progress(*columns, console=Console(stderr=True), transient=True)
 
     def update(done: int, total: int) -> None:
-        if not bar.task_ids:  # not before, or it would fight with the bar of a download
+        if not bar.task_ids:  # started late, or it would clash with a download's progress bar
             bar.start()
             bar.add_task("", total=total, completed=done)
         bar.update(bar.task_ids[0], completed=done, total=total)

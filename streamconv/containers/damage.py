@@ -25,7 +25,7 @@ def require_at_most(count: int, limit: int, what: str) -> None:
 
 
 def counts(values: object) -> Shape:
-    """A shape, strides or offsets as a file states them."""
+    """Validates a shape, strides or offsets that a file states, and returns them as a tuple."""
     if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 63 for n in values):
         raise ValueError("a size or an offset is not a whole number")
     require_at_most(len(values), MOST_AXES, "axes in one tensor")

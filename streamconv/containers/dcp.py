@@ -26,7 +26,10 @@ class Location(NamedTuple):
 
 
 class Index:
-    """Chunks are opened only for the keys that are asked for: most of a training checkpoint may be left behind."""
+    """The keys of a distributed checkpoint, and the lazy tensor under each.
+
+    Chunks are opened only for the keys that are asked for: most of a training checkpoint may be left behind.
+    """
 
     def __init__(self, files: Mapping[str, File], folder: str) -> None:
         if METADATA not in files:
@@ -112,7 +115,10 @@ class Index:
         return ends
 
     def _open(self, key: str, dtype: DType, chunks: Sequence[tuple[Shape, Location]]) -> Iterator[Tensor]:
-        """Chunks of one shape nearly always begin with the same bytes, and then need not be parsed again."""
+        """Yields a view of each chunk's data.
+
+        Chunks of one shape nearly always begin with the same bytes, and then need not be parsed again.
+        """
         kinds = [(sizes, dtype, location.stop - location.start) for sizes, location in chunks]
         for kind, (sizes, location) in zip(kinds, chunks, strict=True):
             if kind not in self._heads:
@@ -136,13 +142,19 @@ class Index:
 
 
 def _may_end_at(file: File, end: int) -> bool:
-    """After the last listed chunk may come streamconv's padding, or chunks whose keys someone took out of the list."""
+    """Whether the bytes after `end`, where the last listed chunk stops, are harmless.
+
+    They may be streamconv's padding, or chunks whose keys someone took out of the metadata.
+    """
     rest = file.read(end, end + DATA_ALIGNMENT)
     return rest.startswith(b"PK\x03\x04") or (len(rest) < DATA_ALIGNMENT and not any(rest))
 
 
 def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
-    """Cuts along one axis after another at every edge. Each piece must then lie in exactly one box."""
+    """Joins boxes into one tensor. Raises ValueError if they overlap or leave a gap.
+
+    It cuts along one axis after another at every edge. Each piece must then lie in exactly one box.
+    """
     axis = len(corner)
     if axis == len(shape) and len(boxes) == 1:
         return boxes[0][1]

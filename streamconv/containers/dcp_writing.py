@@ -43,7 +43,10 @@ class _Archive(NamedTuple):
 
 
 def cut_rows(tensor: Tensor, axis: int = 0) -> Iterator[tuple[int, Tensor]]:
-    """Parts along `axis` that are small enough for chunks, each after its first row. Earlier axes count chunks."""
+    """Cuts along `axis` into parts small enough for chunks, and yields each part's first row and the part.
+
+    Each index of the earlier axes is a chunk of its own.
+    """
     rows, size = tensor.shape[axis], tensor.nbytes // prod(tensor.shape[:axis])
     step = -(-rows // -(-size // LARGEST_CHUNK))
     for start in range(0, rows, step):
@@ -53,7 +56,10 @@ def cut_rows(tensor: Tensor, axis: int = 0) -> Iterator[tuple[int, Tensor]]:
 def lay_out(
     chunks: Sequence[Chunk], objects: Collection[str]
 ) -> tuple[dict[str, tuple[tuple[Extent, ...], tuple[int, ...]]], bytes]:
-    """Each file's extents and the offsets between its runs, and the metadata. All `objects` are one `[None]`."""
+    """Returns each file's extents and the offsets between its runs, and the metadata.
+
+    All `objects` point to one saved `[None]`.
+    """
     archives = [_archive(len(chunk.shape), chunk.tensor.shape, chunk.tensor.dtype) for chunk in chunks]
     total = sum(archive.data_size for archive in archives)
     count = max(FEWEST_FILES, -(-total // FILE_SIZE))

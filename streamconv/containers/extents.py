@@ -11,7 +11,7 @@ ALIGNMENT = 64 << 10
 
 
 class Extent(Struct, frozen=True, gc=False):
-    """`name` is empty for a container's own bytes.
+    """A run of an output file: one tensor, or the container's own bytes, for which `name` is empty.
 
     A CRC patch `(position, offset)` says that the four bytes at `position` in this extent are the CRC32 of the earlier
     extent at `offset` in the file.
@@ -46,7 +46,7 @@ class Extents:
         self._crc_patches: list[tuple[int, int]] = []
 
     def write(self, data: bytes | bytearray, crc_patches: Sequence[tuple[int, int]] = ()) -> None:
-        """A patch's position counts from the start of `data`."""
+        """Appends literal bytes. A patch's position counts from the start of `data`."""
         if crc_patches:
             self._crc_patches += [(len(self._bytes) + position, offset) for position, offset in crc_patches]
         self._bytes += data
@@ -62,7 +62,7 @@ class Extents:
             self.place(zeros((gap,), DType.U8), "")
 
     def paste(self, extents: Sequence[Extent]) -> None:
-        """A whole file, as a part of this one."""
+        """Appends the extents of a whole file."""
         self.flush()
         base = self.size
         for extent in extents:

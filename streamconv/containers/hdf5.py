@@ -68,7 +68,7 @@ def _view(file: File, root: Any, name: str, origin: str, may_follow: bool = True
         raise ValueError(f"{origin} has an unexpected type")
     if dataset.chunks:
         return stored(_tiled(file, dataset, dtype.size), 0, shape, dtype, origin)
-    if (offset := dataset.id.get_offset()) is None:  # a few bytes within the structure
+    if (offset := dataset.id.get_offset()) is None:  # a few bytes stored within the HDF5 structure
         require_at_most(dataset.nbytes, dataset.id.get_storage_size(), f"bytes in {origin}, unwritten ones included")
         return stored(Literal(dataset[()].tobytes()), 0, shape, dtype, origin)
     view = stored(file, offset, shape, dtype, origin)
@@ -99,7 +99,7 @@ def _tiled(file: File, dataset: Any, size: int) -> Tiled:
 
 
 def lay_out(section: str, tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
-    """Contiguous datasets, which h5py places and never fills."""
+    """Lays out an HDF5 file of contiguous datasets, which h5py places and never fills."""
     sketch, places = _Sketch(), []
     with h5py.File(sketch, "w", alignment_threshold=1, alignment_interval=8) as root:
         root.attrs["__version__"] = WRITTEN_VERSION

@@ -24,7 +24,7 @@ class Persistent(NamedTuple):
 
 
 class Spelt(Struct, frozen=True, gc=False):
-    """Opcodes that were written once, for a value that recurs."""
+    """Pickle opcodes that are encoded already, for a value that recurs."""
 
     data: bytes
 
@@ -36,14 +36,17 @@ class Pairs(NamedTuple):
 
 
 class Built(Struct, frozen=True, gc=False):
-    """The value `build(*parts)`, which has each part once and in that order. What many such share is spelt once."""
+    """The value `build(*parts)`, pickled through a template that all values of one `build` share.
+
+    The value must have each part once, and in that order.
+    """
 
     build: Callable[..., Any]
     parts: tuple[Any, ...]
 
 
 class Record:
-    """An object that was never built. `called` tells `kind(*args)` from `kind.__new__(kind, *args)`."""
+    """A pickled object as data, never instantiated. `called` tells `kind(*args)` from `kind.__new__(kind, *args)`."""
 
     __slots__ = ("args", "called", "kind", "state")
 
@@ -59,17 +62,20 @@ _HOLE = Spelt(b"<a part goes here>")
 
 
 def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
-    """Protocol 2, in the opcodes that `torch.load(weights_only=True)` reads. `convert` spells other types in these."""
+    """Pickles `value` with protocol 2, in the opcodes that `torch.load(weights_only=True)` reads.
+
+    `convert` turns a value of any other type into a supported one.
+    """
     return op.PROTO + b"\x02" + _Speller(convert, {}).spell(value) + op.STOP
 
 
 def spell(value: Any) -> Spelt:
-    """A part of a pickle."""
+    """Encodes `value` as opcodes that can be a part of any pickle."""
     return Spelt(_WITHOUT_MEMO.spell(value))
 
 
 class _Speller:
-    """With a `memo`, a name or a text that recurs is written once."""
+    """Encodes values as pickle opcodes. With a `memo`, a name or a text that recurs is written once."""
 
     def __init__(self, convert: Callable[[Any], Any] | None, memo: dict[Any, bytes] | None) -> None:
         self.convert, self.memo = convert, memo
@@ -114,7 +120,7 @@ class _Speller:
         return bytes(spelt)
 
     def _spell_first(self, item: Built) -> bytes:
-        """It enters its names in the memo, and leaves a template for the others."""
+        """Encodes the first value of a `build`, entering its names in the memo, and keeps a template for the rest."""
         data = self.spell(item.build(*item.parts))
         around = self.spell(item.build(*[_HOLE] * len(item.parts))).split(_HOLE.data)
         self.templates[item.build] = b"%b".join(piece.replace(b"%", b"%%") for piece in around)

@@ -46,7 +46,7 @@ def index(file: File) -> dict[str, Tensor]:
 
 @functools.lru_cache(4096, typed=True)
 def _form(dtype_name: str, *sizes: object) -> tuple[Shape, DType, Shape, int]:
-    """The shape, dtype, strides and bytes that an entry states. A model has many tensors and few of these."""
+    """The shape, dtype, strides and size that a header entry states. Cached, as many tensors share few of these."""
     dtype, shape = DTYPES[dtype_name], counts(sizes)
     if dtype is DType.F4:
         shape = (*shape[:-1], shape[-1] // 2)
@@ -54,7 +54,7 @@ def _form(dtype_name: str, *sizes: object) -> tuple[Shape, DType, Shape, int]:
 
 
 def lay_out(tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
-    widest_first = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)  # which aligns every one of them
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)  # this order keeps each aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     position = 0
     for name, tensor in widest_first:

@@ -47,7 +47,7 @@ def tensors_in(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[st
 
 
 def lay_out(tree: Any) -> tuple[Extent, ...]:
-    """Each tensor has a storage of its own, which holds nothing else."""
+    """Lays out `tree` as a `torch.save` zip. Each tensor has a storage of its own, which holds nothing else."""
     placed: list[tuple[str, bytes | Tensor, str]] = []
     names = ("/".join(path) for path, _ in tensors_in(tree))
 
@@ -65,7 +65,7 @@ def lay_out(tree: Any) -> tuple[Extent, ...]:
 
 @functools.lru_cache(1024)
 def _around_storage_key(shape: Shape, dtype: DType) -> list[bytes]:
-    """A model has many tensors and few shapes."""
+    """A tensor's pickle opcodes before and after its storage key. Cached, as many tensors share few shapes."""
     gap, count = Spelt(b"<storage key>"), prod(shape)
     layout = 0, shape, row_major(shape), False, Record(Global("collections", "OrderedDict"))
     if dtype.storage:
@@ -91,7 +91,10 @@ def _read_zip(file: File, start: int, stop: int) -> tuple[Any, int, Storages]:
 
 
 def _read_flat(file: File, start: int) -> tuple[Any, int, Storages]:
-    """Five pickles, of which the last lists the storages; then each storage after its count of elements."""
+    """Reads the older flat form, and returns the same as `_read_zip`.
+
+    It has five pickles, of which the last lists the storages; then each storage after its count of elements.
+    """
     if unpickling.loads(file.read(start, start + 64))[0] != FLAT_MAGIC:
         raise ValueError("torch.save did not write it")
     length = 1 << 20

@@ -59,7 +59,10 @@ _TWO_LINES = re.compile(rb"(.*+)\n(.*+)\n")
 
 
 def _by_number() -> list[tuple[Any, Any]]:
-    """For each opcode, the table above that has it, and what it needs. A large checkpoint has millions of them."""
+    """A list indexed by opcode: the table above that has the opcode, and its entry there.
+
+    This makes dispatch fast: a large checkpoint has millions of opcodes.
+    """
     needs: dict[bytes, tuple[Any, Any]] = {code: (_TUPLES, _COUNTED.get(code)) for code in _TUPLES}
     needs |= {code: (table, entry) for table in (_SIZED, _EMPTY) for code, entry in table.items()}
     for table in _NUMBERS, _GETS, _PUTS:
@@ -132,7 +135,7 @@ def _fill(code: bytes, stack: list[Any], start: int) -> None:
     items = stack[start:]
     del stack[start:]
     if code == op.POP_MARK or isinstance(stack[-1], Record):
-        pass  # the items of an unknown container are as inert as the container
+        pass  # the items of an unknown container are discarded
     elif code in (op.SETITEM, op.SETITEMS):
         stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
     else:
@@ -140,7 +143,7 @@ def _fill(code: bytes, stack: list[Any], start: int) -> None:
 
 
 def _key(key: Any, depth: int = 0) -> Any:
-    """Hashing a tuple recurses without a limit, so only small ones may be keys."""
+    """Returns `key` if it is safe to hash. Hashing a tuple recurses without a limit, so only small ones are."""
     if isinstance(key, tuple):
         require_at_most(len(key), MOST_AXES, "parts in one key")
         require_at_most(depth, 2, "levels of nesting in one key")

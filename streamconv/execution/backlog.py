@@ -32,7 +32,10 @@ class Owners:
         self.nodes: dict[Bundle, str] = {}
 
     def bundle_up(self, fills: Sequence[Fill], nodes: int) -> None:
-        """Siblings share their source rows, so they stay together unless that would leave a node without work."""
+        """Groups drafts into bundles.
+
+        Siblings share their source rows, so they stay together unless that would leave a node without work.
+        """
         sizes: Counter[str] = Counter()
         for fill in fills:
             sizes.update({window.draft: window.stop - window.start for window in fill.windows})
@@ -61,7 +64,10 @@ class Owners:
 
 
 class Backlog:
-    """Without `owners`, any node takes any task. `workers` counts those of each node."""
+    """The queue of tasks that wait for a node, and the answers to their shares.
+
+    Without `owners`, any node takes any task. `workers` counts those of each node.
+    """
 
     def __init__(self, tasks: Mapping[int, Task], owners: Owners | None, workers: Counter[str]) -> None:
         self.owners = owners
@@ -96,7 +102,7 @@ class Backlog:
             self.waiting[share.bundle].appendleft(share)
 
     def awaited_nodes(self) -> set[str]:
-        """Those that have work which no other may take."""
+        """The nodes that have waiting work which no other node may take."""
         owners = self.owners.nodes if self.owners else {}
         return {owners[bundle] for bundle in self.waiting if bundle in owners}
 

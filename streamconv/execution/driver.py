@@ -1,4 +1,4 @@
-"""Runs the tasks of a Plan on an engine, and sums up their checksums."""
+"""Runs the tasks of a Plan on an engine, and combines their checksums."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -28,7 +28,7 @@ def drive(
     drafts: Mapping[str, str],
     progress: Progress | None = None,
 ) -> Generator[tuple[int, Done], None, None]:
-    """Runs the tasks that are not `done`, and adds each to it. Those that need checksums of the others run last."""
+    """Runs the tasks that are not in `done`, and adds each result to it. Tasks that need others' checksums run last."""
     total, finished = sum(task.size for task in tasks), sum(tasks[number].size for number in done)
     late = {n for n, task in enumerate(tasks) if isinstance(task, Fill) and any(w.is_late for w in task.windows)}
     if progress:
@@ -50,7 +50,7 @@ def drive(
 
 
 def run_unwritten(engine: Engine, plan: Plan, progress: Progress | None) -> tuple[list[Task], dict[int, Done]]:
-    """Every task, with nowhere to write."""
+    """Runs every task without writing, for its checksums and comparisons."""
     tasks, done = cut(plan, Parts()), dict[int, Done]()
     engine.prepare(source_files(plan), "")
     for _ in drive(engine, tasks, done, {}, progress):

@@ -16,7 +16,7 @@ MOST_THREADS = 16
 
 
 class StartOverError(UnfinishedError):
-    """The drafts so far cannot be trusted, and new ones will do."""
+    """The drafts so far cannot be trusted, and the job can start over with new ones."""
 
 
 class Engine(Protocol):
@@ -45,12 +45,15 @@ def local_workers(job: Job) -> int:
 
 
 def memory_needed(job: Job) -> int:
-    """For one process, besides its share of the Plan."""
+    """The memory that one process needs, besides its share of the Plan."""
     return INTERPRETER_MEMORY + (job.memory or WORKER_MEMORY * (1 if ray_address(job) else local_workers(job)))
 
 
 def downloads(sources: Sequence[File]) -> dict[File, File]:
-    """Hub files go to this machine's cache, where the next job finds them."""
+    """Downloads the Hub files among `sources`, and maps each to its copy.
+
+    They go to this machine's cache, where the next job finds them.
+    """
     wanted = [file for file in sources if file.url.startswith("hf://")]
     if not wanted:
         return {}

@@ -18,7 +18,10 @@ from streamconv.workers.worker import Allowance, Done, Worker
 
 
 class Fitness(Struct, frozen=True):
-    """`problem` keeps the node from working. `can_share_files`: its view of DST takes writers on several nodes."""
+    """An actor's report on whether its node can do the job.
+
+    `problem` keeps the node from working. `can_share_files`: its view of DST takes writers on several nodes.
+    """
 
     problem: str
     can_share_files: bool
@@ -26,7 +29,7 @@ class Fitness(Struct, frozen=True):
 
 class Actor:
     def introduce(self, home: str | None) -> tuple[str, str, str]:
-        """Its node, its host and its version. This signature must stay, so that any two versions can tell."""
+        """Returns the actor's node, host and version. The signature must not change: any two versions rely on it."""
         if home:  # a private cluster is started with a home of its own, which has no credentials
             os.environ["HOME"] = home
         self.node = ray.get_runtime_context().get_node_id()

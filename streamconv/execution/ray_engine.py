@@ -1,4 +1,4 @@
-"""Tasks on Ray actors: one for each GPU or core, fed as it finishes, and replaced when it dies or falls silent."""
+"""Tasks on Ray actors: one for each GPU or core, fed as it finishes, and replaced when it dies or times out."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ POLL_SECONDS = 0.25
 
 
 class Member:
-    """An actor. It is introduced, then prepared, then ready; `calls` are those it has not answered."""
+    """The driver's record of an actor, which is introduced, then prepared, then ready. `calls` are unanswered."""
 
     def __init__(self, actor: Any, introduction: Any) -> None:
         self.actor = actor
@@ -58,7 +58,10 @@ class RayEngine:
         self.counted = 0.0
 
     def prepare(self, sources: Sequence[File], shared: str, rehearsal: bool = False) -> None:
-        """On a cluster, workers read hub files by range: a download would land on the driver's node alone."""
+        """Starts the actors, and waits until they are ready to work.
+
+        On a cluster, workers read hub files by range: a download would land on the driver's node alone.
+        """
         copies = downloads(sources) if self.is_private and not rehearsal else {}
         memory = self.job.memory // (WORKERS_PER_GPU if self.on_gpu else 1) if self.job.memory else WORKER_MEMORY
         self.briefing = ray.put(list(sources)), shared, copies, memory, self.on_gpu
@@ -91,7 +94,7 @@ class RayEngine:
                 raise UnfinishedError("Every Ray worker is gone. Run the job again on a live cluster: it resumes.")
             last_seen |= {member.node: now for member in self.members}
             for node in self.backlog.awaited_nodes():
-                if now - last_seen.setdefault(node, now) > OWNER_SECONDS:  # it may wake up, and write them still
+                if now - last_seen.setdefault(node, now) > OWNER_SECONDS:  # it may still wake up and write to its files
                     raise StartOverError(f"Node {node[:8]} is lost, and no other may write to the files that it began.")
             for result in self._poll(may_refuse=False):
                 remaining -= 1
@@ -117,7 +120,10 @@ class RayEngine:
         return sum(int(min(has.get(name, 0) / need for name, need in self.needs.items())) for has in nodes)
 
     def _grow(self, may_refuse: bool) -> None:
-        """An actor that has no room stays pending, which is how the autoscaler is asked for a node."""
+        """Starts actors until there are as many as --workers asks for, or as the cluster has room for.
+
+        An actor that has no room stays pending, which is how the autoscaler is asked for a node.
+        """
         capacity = self._capacity()
         if not capacity and may_refuse and (self.is_private or not self.job.workers):
             nobody = f"No Ray node has {self.needs}. Give --workers N to ask the autoscaler, or change --ray-resources."
@@ -195,7 +201,10 @@ class RayEngine:
             self._dismiss(other)  # those still pending might be placed on that node
 
     def _lose(self, member: Member, cause: str) -> None:
-        """Its tasks run again elsewhere. Should it wake up, it writes the same bytes or finds its drafts gone."""
+        """Drops a failed actor and requeues its tasks.
+
+        If it wakes up, it writes the same bytes or finds its drafts gone.
+        """
         self._dismiss(member)
         shares = [share for share in member.calls.values() if share is not None]
         self.backlog.give_back(shares)

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting a private one that nothing outside this machine can see or hear from."""
+"""Joining a Ray cluster, or starting a private one that has no network contact outside this machine."""
 
 import importlib.util
 import logging

@@ -20,8 +20,11 @@ THREAD_ADDRESS_SPACE = 64 << 20  # beside a worker's memory: its stack, its tile
 
 
 class _Waiting:
-    """Tasks in order, except that a thread passes over those for a file that another is writing: it would only wait
-    for the file's lock."""
+    """A queue of tasks for threads.
+
+    They go in order, except that a thread skips those for a file that another is writing: it would only wait for the
+    file's lock.
+    """
 
     def __init__(self, tasks: Mapping[int, Task]) -> None:
         self.queue = deque(tasks.items())

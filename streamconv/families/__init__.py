@@ -1,4 +1,4 @@
-"""One short file for each family of transformers. They are found without a list."""
+"""One short file for each family of transformers. They are discovered automatically."""
 
 from streamconv.model.discovery import defined_in
 from streamconv.model.family import Family

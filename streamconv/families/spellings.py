@@ -70,7 +70,7 @@ def rope(default_theta: float) -> Derived:
 
 
 def windows(default: int | None, switch: str = "", slides: Callable[[Config, int], bool] | None = None) -> Derived:
-    """The sliding windows. The key `switch` turns them on. With `slides`, it or `layer_types` picks the layers."""
+    """The sliding window setting. The key `switch` turns it on. With `slides`, it or `layer_types` picks the layers."""
 
     def read(config: Config, fields: Fields) -> tuple[int, ...]:
         size = (config.get("sliding_window", default) or 0) if not switch or config.get(switch) else 0

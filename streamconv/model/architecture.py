@@ -18,7 +18,7 @@ B = TypeVar("B", bound=Block)
 
 
 class Rope(Struct, frozen=True):
-    """`kind` and the keys of `scaling` are spelt as in transformers."""
+    """The rotary position settings. `kind` and the keys of `scaling` are spelt as in transformers."""
 
     theta: float = 10_000.0
     kind: str = "default"
@@ -26,7 +26,10 @@ class Rope(Struct, frozen=True):
 
 
 class Architecture(Struct, frozen=True, kw_only=True, dict=True):
-    """An instance is of a class from `architecture_class`, and so has each block's settings as fields too."""
+    """The settings of a model.
+
+    An instance is of a class from `architecture_class`, and so has each block's settings as fields too.
+    """
 
     KINDS: ClassVar[Kinds] = ()
 
@@ -63,7 +66,7 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     hidden_dropout: float = 0.0
 
     def block(self, kind: type[B]) -> B:
-        """The settings of that kind, whether or not a layer has it."""
+        """The block of that kind with this model's settings, whether or not a layer has it."""
         return kind(**{field: getattr(self, field) for field in kind.__struct_fields__})
 
     def having(self, **settings: object) -> "Architecture":
@@ -72,7 +75,7 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
 
     @functools.cached_property
     def blocks(self) -> list[tuple[int | None, Block]]:
-        """In the order that they run, each with its layer."""
+        """The model's blocks in the order that they run, each with its layer."""
         known = [self.block(kind) for kind in self.KINDS]
 
         def at(position: Position, layer: int) -> list[Block]:
@@ -89,7 +92,7 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
 
     @functools.cached_property
     def used(self) -> list[Block]:
-        """One of each kind that the model has, in the order of KINDS."""
+        """One block of each kind that the model has, in the order of KINDS."""
         by_kind = {type(block): block for _, block in self.blocks}
         return [by_kind[kind] for kind in self.KINDS if kind in by_kind]
 
@@ -108,12 +111,12 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
             yield Parameter(module, (width,), param)
 
     def differences(self, other: "Architecture") -> list[str]:
-        """The settings by which the two would give other logits."""
+        """The names of the settings whose difference would change the logits."""
         ours, theirs = self._telling(), other._telling()
         return [field for field in ours | theirs if ours.get(field) != theirs.get(field)]
 
     def _telling(self) -> dict[str, Any]:
-        """The settings that have a bearing on the logits, and are not at their defaults."""
+        """The settings that affect the logits, and are not at their defaults."""
         idle = {"attention_dropout", "hidden_dropout"}
         if self.positions != "rope":
             idle.add("rope")
@@ -138,7 +141,10 @@ def linear(module: str, outputs: int, inputs: int, bias: bool = False, experts: 
 
 @functools.lru_cache(64)
 def architecture_class(kinds: Kinds) -> type[Architecture]:
-    """Raises ValueError if two kinds have a setting of one name, unless one inherits it from the other."""
+    """Builds a subclass of Architecture that also has the settings of these kinds of block as fields.
+
+    Raises ValueError if two kinds have a setting of one name, unless one inherits it from the other.
+    """
     fields: dict[str, tuple[Any, ...]] = {}
     owners: dict[str, type] = dict.fromkeys(dir(Architecture), Architecture)
     for kind in kinds:
@@ -162,9 +168,9 @@ def architecture_class(kinds: Kinds) -> type[Architecture]:
 
 @functools.lru_cache(256)
 def defaults(struct: type[Struct]) -> dict[str, Any]:
-    """Of its fields that have one."""
+    """The default of each field of `struct` that has one."""
     found = {}
     for name, value in zip(reversed(struct.__struct_fields__), reversed(struct.__struct_defaults__), strict=False):
         if value is not msgspec.NODEFAULT:
-            found[name] = value.factory() if hasattr(value, "factory") else value  # as msgspec keeps an empty dict
+            found[name] = value.factory() if hasattr(value, "factory") else value  # msgspec wraps {} in a factory
     return found

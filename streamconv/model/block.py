@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from streamconv.model.architecture import Architecture
     from streamconv.model.settings import Config, Fields, Settings
 
-Args = dict[str, Any]  # Megatron's
+Args = dict[str, Any]  # Megatron's args
 
 
 class Position(IntEnum):
@@ -44,20 +44,23 @@ class MegatronLayout(Protocol):
 
 
 class Block(Struct, frozen=True, kw_only=True):
-    """Its fields are its settings. Their names are unique among all blocks, so a family lists them side by side."""
+    """One kind of computation in a model, such as attention. Its fields are its settings.
+
+    Their names are unique among all blocks, so a family lists them side by side.
+    """
 
     POSITION: ClassVar[Position]
     # A layer has the default block of a position unless it has another there.
     IS_DEFAULT: ClassVar[bool] = False
-    # How Megatron's args spell the settings of a model that has this block. They may respell those of the Architecture.
+    # How Megatron's args spell the settings of a model that has this block. They may override the Architecture's.
     ARGS: ClassVar["Settings"] = {}
     # The same, for every model.
     ARGS_OF_ANY_MODEL: ClassVar["Settings"] = {}
-    # The args that Megatron has no flag for and the launcher adds, each in words.
+    # The args that Megatron has no flag for and the launcher adds, each with a description.
     BY_LAUNCHER: ClassVar[Mapping[str, str]] = {}
     # Whether Megatron's local layers for a model with this block save their norms under Transformer Engine's keys.
     HAS_TE_KEYS_WHEN_LOCAL: ClassVar[bool] = True
-    TYPES: ClassVar[Mapping[str, Any]] = {}  # of its fields
+    TYPES: ClassVar[Mapping[str, Any]] = {}  # the type of each field
 
     def __init_subclass__(cls) -> None:
         cls.TYPES = {**cls.TYPES, **inspect.get_annotations(cls, eval_str=True)}  # while a --family file is loaded
@@ -67,23 +70,26 @@ class Block(Struct, frozen=True, kw_only=True):
         return True
 
     def parameters(self, arch: "Architecture") -> Iterator[Parameter]:
-        """Unfused and unsharded, in the order of use. A norm before the block is the block's."""
+        """Yields the block's tensors, unfused and unsharded, in the order of use. A norm before it belongs to it."""
         raise NotImplementedError(f"{type(self).__name__} does not say what its parameters are")
 
     def idle_settings(self, arch: "Architecture") -> Collection[str]:
-        """Those that have no bearing on this model's logits."""
+        """The names of the settings that do not affect this model's logits."""
         return ()
 
     def summary(self, arch: "Architecture") -> str:
-        """A few words for `inspect`, if it is worth any."""
+        """A few words about the block for `inspect`, or ""."""
         return ""
 
     def cut_by_tp(self, arch: "Architecture", layout: MegatronLayout) -> Mapping[str, int]:
-        """The sizes that the TP size must divide, by what they count."""
+        """The sizes that the TP size must divide, each under a description of what it counts."""
         return {}
 
     def megatron(self, arch: "Architecture", layout: MegatronLayout) -> Iterable[Rule]:
-        """Its rules, named within the layer. They are in the order of creation, which the optimizer's buffers have."""
+        """The block's Megatron rules, named within the layer.
+
+        They must be in the order in which Megatron creates the modules, which the optimizer's buffers follow.
+        """
         return ()
 
     @classmethod
@@ -97,7 +103,7 @@ class Block(Struct, frozen=True, kw_only=True):
         return {}
 
     def launch_args(self, arch: "Architecture", args: Args) -> Args:
-        """What Megatron will not train this block without. `args` has those of the output and of the source's run."""
+        """The args that Megatron needs to train this block. `args` has those of the output and of the source's run."""
         return {}
 
     def megatron_notes(self, arch: "Architecture") -> Iterable[str]:
@@ -120,5 +126,8 @@ def shipped_kinds() -> Kinds:
 
 
 def _order(kind: type[Block]) -> tuple[bool, bool, int]:
-    """Defaults come first, since the last that fits a position takes it. This is the order of Megatron's args too."""
+    """The sort key for kinds of block.
+
+    Defaults come first, since the last that fits a position takes it. This is the order of Megatron's args too.
+    """
     return not kind.IS_DEFAULT, kind.POSITION not in (Position.ATTENTION, Position.FEED_FORWARD), kind.POSITION

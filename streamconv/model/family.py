@@ -14,7 +14,7 @@ from streamconv.model.settings import Config, Dialect, Settings
 
 # A role's module, or several whose rows are stored together, and the name or the rule that they are stored under.
 Names = Mapping[str | tuple[str, ...], str | Rule]
-# From the config and the names of the stored tensors, the config with what only those names tell.
+# Given the config and the names of the stored tensors, returns the config with the settings that those names imply.
 Completion = Callable[[Config, Collection[str]], Config]
 
 
@@ -43,7 +43,10 @@ class Changes(TypedDict, total=False):
 
 
 class Family(Struct, frozen=True, kw_only=True):
-    """`modules` and `layers` are named within `base`, and `layer` within `layers`."""
+    """The config keys and tensor names of one `model_type` of transformers.
+
+    `modules` and `layers` are named within `base`, and `layer` within `layers`.
+    """
 
     model_type: str
     architecture: str
@@ -80,7 +83,7 @@ class Family(Struct, frozen=True, kw_only=True):
         return Dialect(self.settings, {"is_causal": True, **self.only}, self.blocks)
 
     def class_named(self, name: object) -> str | None:
-        """Its class of that name, in any case: remote code has MPTModel where transformers has MptModel."""
+        """The family's class of that name, ignoring case: remote code has MPTModel where transformers has MptModel."""
         return next(
             (own for own in (self.architecture, self.headless) if own and own.lower() == str(name).lower()), None
         )

@@ -24,7 +24,10 @@ class Encoded(Struct, frozen=True, gc=False):
 
 
 class Inventory:
-    """`unclaimed` has the tensors that are entered and not yet taken or left, by the names that readers know."""
+    """Tracks what becomes of each tensor of the source.
+
+    `unclaimed` has the tensors that are entered and not yet taken or left, by the names that readers know.
+    """
 
     def __init__(self, drop: Iterable[str], refuse: Callable[[str], None]) -> None:
         self.drop, self.refuse = dict.fromkeys(drop, False), refuse  # whether each glob has matched
@@ -33,7 +36,7 @@ class Inventory:
         self.entered: set[str] = set()  # the stored names of those that have elements
         self.dropped: dict[str, str] = {}
         self.checks: list[Check] = []
-        self.is_incomplete = False  # a file could not be read, so an absent tensor is no news
+        self.is_incomplete = False  # a file could not be read, so missing tensors are not reported as well
         self._missing: list[str] = []
         self._misshapen: list[str] = []
 
@@ -57,7 +60,10 @@ class Inventory:
         self.unclaimed[new_name], self.stored_names[new_name] = self.unclaimed.pop(name), self.stored_names[name]
 
     def drops_all(self, names: Sequence[str]) -> bool:
-        """For tensors that are never entered. If one glob of --drop names them all, they count as dropped."""
+        """Whether one glob of --drop matches all these names, which then count as dropped.
+
+        This is for tensors that are never entered.
+        """
         globs = [glob for glob in self.drop if all(fnmatchcase(name, glob) for name in names)]
         self.drop |= dict.fromkeys(globs, True)
         self.dropped |= dict.fromkeys(names if globs else (), BY_REQUEST)
@@ -67,12 +73,15 @@ class Inventory:
         return name not in self.unclaimed and self.dropped.get(self.stored_names.get(name, "")) == BY_REQUEST
 
     def take(self, name: str, shape: Shape) -> Tensor:
-        """One that is absent or of another shape is a problem, and zeros stand in so that planning finds the rest."""
+        """Claims the tensor `name`, which must have this shape.
+
+        One that is absent or of another shape is a problem, and zeros stand in so that planning finds the rest.
+        """
         found = self._claim(name, shape)
         return zeros(shape, DType.F32) if found is None else decoded(found)
 
     def take_stack(self, names: Sequence[str], shape: Shape, dtype: DType | None = None) -> Tensor:
-        """Tensors of one shape, along a new first axis. If their dtypes differ, they are cast to `dtype`."""
+        """Claims tensors of one shape, and stacks them on a new first axis. If dtypes differ, it casts to `dtype`."""
         found = [entry for name in names if (entry := self._claim(name, shape)) is not None]
         if len(found) < len(names):
             return zeros((len(names), *shape), DType.F32)
@@ -118,7 +127,7 @@ class Inventory:
 
     def leave_matching(self, globs: Iterable[str], reason: str) -> None:
         for glob in globs:
-            ending = glob.rpartition("*")[2]  # spares most names the pattern
+            ending = glob.rpartition("*")[2]  # a cheap test that spares most names the glob match
             for name in [name for name in self.unclaimed if name.endswith(ending) and fnmatchcase(name, glob)]:
                 self.leave(name, reason)
 

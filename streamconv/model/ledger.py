@@ -1,4 +1,4 @@
-"""What a job has to say while it is planned. Problems add up, so that they are reported together."""
+"""The notes and problems of a job while it is planned. Problems are collected, and reported together."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class Ledger:
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        """Planning goes on after a refusal within, to find what else is wrong."""
+        """Records a RefusedError raised inside it, so that planning goes on and finds the other problems."""
         try:
             yield
         except RefusedError as error:

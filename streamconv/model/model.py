@@ -15,7 +15,9 @@ from streamconv.tensors import DType, Tensor, zeros
 
 
 class Model(Struct, frozen=True, kw_only=True):
-    """`tensors` go by role. `carried` ones keep their Hugging Face names: all of a model that is only copied.
+    """A model in no format's terms: an architecture, lazy tensors, and the files that go with them.
+
+    `tensors` go by role. `carried` ones keep their Hugging Face names: all of a model that is only copied.
 
     The embedding and the head may have rows beyond the vocabulary: padding, which training changes too.
     """
@@ -26,7 +28,7 @@ class Model(Struct, frozen=True, kw_only=True):
     carried: dict[str, Tensor] = {}
     precise: frozenset[Role | str] = frozenset()  # a cast leaves these as they are
     config: dict[str, Any] | None = None  # as transformers spells it, with the fields that nothing here maps
-    files: dict[str, Tensor] = {}  # the tokenizer and the like, which travel with the weights
+    files: dict[str, Tensor] = {}  # the tokenizer and the like, which are copied with the weights
     layout: dict[str, Any] = {}  # the source's, by the names of the options
     native: object = None  # what only the source's own kind of format can use
     states: dict[str, dict[Role, Tensor]] = {}  # optimizer state: more tensors of the same shapes
@@ -50,11 +52,11 @@ class Model(Struct, frozen=True, kw_only=True):
 
     @property
     def tensor_count(self) -> int:
-        """As `named_tensors` counts."""
+        """The number of tensors that `named_tensors` yields."""
         return len(self.carried) + sum(self._experts(role) or 1 for role in self.tensors)
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """As users see them: with a name for each expert."""
+        """Yields the tensors as users see them, with a name for each expert."""
         for role, tensor in self.tensors.items():
             if experts := self._experts(role):
                 yield from ((role.of_expert(expert), tensor.select(expert)) for expert in range(experts))
@@ -74,7 +76,7 @@ class Model(Struct, frozen=True, kw_only=True):
 
 
 def stand_ins(arch: Architecture) -> dict[Role, Tensor]:
-    """For a job that converts only the config."""
+    """Tensors of zeros for every role, for a job that converts only the config."""
     return {role: zeros(parameter.whole_shape, DType.F32) for role, parameter in arch.parameters.items()}
 
 
@@ -91,7 +93,7 @@ def main_dtype(tensors: Iterable[Tensor]) -> DType:
 
 
 def precise_roles(tensors: Mapping[Role, Tensor], arch: Architecture, main: DType | None = None) -> frozenset[Role]:
-    """Those that a cast must leave as they are. `main` is the model's dtype, if `tensors` are not all of it."""
+    """The roles that a cast must leave as they are. `main` is the model's dtype, if `tensors` are not all of it."""
     size = (main or main_dtype(tensors.values())).size
     precisions = {role: arch.parameters[role].precision for role in tensors}
     return frozenset(

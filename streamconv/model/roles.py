@@ -8,7 +8,10 @@ from streamconv.tensors import Shape
 
 
 class Role(NamedTuple):
-    """All the experts of a layer have one role, whose tensor has them along its first axis."""
+    """What a tensor is for: its module, its param and its layer.
+
+    All the experts of a layer have one role, whose tensor has them along its first axis.
+    """
 
     module: str
     param: str = "weight"

@@ -62,7 +62,7 @@ class StoredTensor(Struct, frozen=True):
 
     @property
     def shape(self) -> Shape:
-        """Of what one name holds."""
+        """The shape of what one name holds."""
         shape = Fuse(self.shapes, self.groups).shape
         for step in self._steps:
             shape = step.shape(shape)
@@ -70,13 +70,16 @@ class StoredTensor(Struct, frozen=True):
 
     @property
     def split_axis(self) -> int | None:
-        """Of one expert's stored tensor. The bias of a linear that is cut by columns is whole."""
+        """The axis of one expert's stored tensor that TP cuts, if any.
+
+        The bias of a linear that is cut by columns is whole.
+        """
         if self.rule.split is None or self.rule.split >= len(self.shapes[0]):
             return None
         return 1 - self.rule.split if self._is_transposed else self.rule.split
 
     def name(self, **local: object) -> str:
-        """`local` gives the expert's number, or overrides the layer's or the param."""
+        """The tensor's name in the checkpoint. `local` gives the expert's number, or overrides the layer or param."""
         rule, values = self.rule, {"param": self.role.param, "layer": self.role.layer, "expert": EXPERT, **local}
         template = rule.name
         if "{param}" not in template and not (rule.bare and values["param"] == "weight"):
@@ -84,7 +87,7 @@ class StoredTensor(Struct, frozen=True):
         return template.format_map(values)
 
     def names(self) -> list[str]:
-        """One for each expert if it `is_by_expert`, and else just one."""
+        """A name for each expert if it `is_by_expert`, and else just one name."""
         if not self.is_by_expert:
             return [self.name()]
         around = self.name().split(EXPERT)
@@ -96,7 +99,7 @@ class StoredTensor(Struct, frozen=True):
         return StoredTensor(self.rule, self.roles, shapes, self.groups, self.experts)
 
     def pack(self, tensors: Mapping[Role, Tensor]) -> Tensor:
-        """With the experts, if it has any, along the first axis."""
+        """Builds the stored tensor from its roles' tensors, with any experts along the first axis."""
         parts = [tensors[role] for role in self.roles]
         if any(part.dtype is not parts[0].dtype for part in parts):
             names = " and ".join(f"{role} ({tensors[role].dtype})" for role in self.roles[:3])
@@ -124,7 +127,7 @@ class StoredTensor(Struct, frozen=True):
 def bind(
     rules: Iterable[Rule], arch: "Architecture", owner: str, parameters: Mapping[Role, Parameter] | None = None
 ) -> list[StoredTensor]:
-    """What holds each of the architecture's parameters, or of those given, in their order.
+    """Applies the rules to the architecture's parameters, or to those given; returns the stored tensors in order.
 
     Of two rules for one module, the later holds.
     """
@@ -154,7 +157,7 @@ def bind(
 
 
 def in_stored_order(items: Iterable[tuple[StoredTensor, T]]) -> Iterator[tuple[StoredTensor, T, int | None]]:
-    """Each item, once for each expert that has a name of its own. A file keeps all of one expert together."""
+    """Yields each item, once for each expert that has a name of its own. A file keeps all of one expert together."""
     for experts, neighbours in groupby(items, lambda item: item[0].experts if item[0].is_by_expert else 0):
         run = list(neighbours)
         for expert in range(experts) if experts else [None]:

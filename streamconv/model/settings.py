@@ -100,7 +100,7 @@ Settings = Mapping[str, Setting]
 
 
 class Dialect(Struct, frozen=True):
-    """`settings` gives each field a Key, a Derived or a constant.
+    """How one kind of config spells an Architecture. `settings` gives each field a Key, a Derived or a constant.
 
     `only` lists the keys that would change the arithmetic in ways that have no field, each with its harmless value.
     `own_kinds` are blocks besides those that ship.
@@ -149,7 +149,7 @@ class Dialect(Struct, frozen=True):
         return config
 
     def cannot_express(self, architecture: Architecture) -> list[str]:
-        """The fields that would be lost."""
+        """The fields that would be lost by writing `architecture` in this dialect."""
         fields, values = Fields(self, self.write(architecture)), {}
         for field in self.settings:
             try:
@@ -159,7 +159,10 @@ class Dialect(Struct, frozen=True):
         return architecture.differences(self.architecture_class(**values))
 
     def require_expressible(self, arch: Architecture, target: str, source: "Dialect | None" = None) -> None:
-        """The message uses the source's word for a field where there is one."""
+        """Refuses an architecture that this dialect cannot express.
+
+        The message uses the source's word for a field where there is one.
+        """
         if lost := self.cannot_express(arch):
             raise RefusedError(
                 *(
@@ -183,7 +186,7 @@ class Dialect(Struct, frozen=True):
 
 
 def flattened(config: Config) -> Config:
-    """A key within a section is `section.key`."""
+    """The config, with each key of a section also under `section.key`."""
     sections = {name: value for name, value in config.items() if isinstance(value, dict)}
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()} | {**config}
 
@@ -194,7 +197,7 @@ def unless_usual(key: Key) -> Derived:
 
 
 def also_read_as(alias: str, key: Key) -> Derived:
-    """A key that is also read under another name, as transformers takes its common names for a family's own."""
+    """A key that is also read under `alias`, as transformers accepts its common names for a family's own."""
     return Derived(key.name, replace(key, aliases=(alias,)).read, key.write)
 
 

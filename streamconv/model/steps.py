@@ -45,7 +45,7 @@ class Fuse(NamedTuple):
         return (self.groups, shape[0] // self.groups, *shape[1:]) if self.groups > 1 else shape
 
     def _axis(self, lead: Shape) -> int:
-        """The one along which a group's parts follow each other."""
+        """The axis along which a group's parts follow each other."""
         return len(lead) + 1 if self.groups > 1 else len(lead)
 
 
@@ -59,7 +59,7 @@ class Step(ABC):
     def unpack(self, tensor: Tensor) -> Tensor: ...
 
     def shape(self, shape: Shape) -> Shape:
-        """As it is stored."""
+        """The stored shape of a tensor that has `shape` before this step."""
         return shape
 
 
@@ -77,7 +77,7 @@ class Transpose(Step):
 
 @dataclass(frozen=True)
 class Arithmetic(Step):
-    """The values are stored after the operation `there`, which `back` undoes.
+    """A step that stores the values after the operation `there`, which `back` undoes.
 
     Each may round, so a tensor that is read and stored again in one job goes through neither.
     """

@@ -18,6 +18,6 @@ def from_args(args: Mapping[str, Any], keys: Mapping[str, str], theta: float) ->
 
 
 def to_args(rope: Rope, keys: Mapping[str, str]) -> dict[str, Any]:
-    """Usual values are left out where older releases have no flag for them."""
+    """Megatron's args for a YaRN rope. Usual values are left out where older releases have no flag for them."""
     usual = {name: DEFAULTS[name] for name in ("truncate", *BETAS)} | MEGATRON_LENGTH
     return {key: rope.scaling.get(name) for name, key in keys.items() if rope.scaling.get(name) != usual.get(name)}

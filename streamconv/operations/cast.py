@@ -1,4 +1,4 @@
-"""Another float type: the nearest value, ties to even. A finite value that would overflow is an error."""
+"""Casting to another float type: the nearest value, ties to even. A finite value that would overflow is an error."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

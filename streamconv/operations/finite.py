@@ -1,4 +1,4 @@
-"""A tensor as it is, unless it holds a NaN or an infinity."""
+"""A check that passes a tensor through, and fails if it holds a NaN or an infinity."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -10,11 +10,14 @@ import numpy as np
 from streamconv.tensors import Array, Arrays, DType, Operation, Tensor, Values, elementwise
 from streamconv.tensors.arithmetic import every_code, from_float32, to_float32
 
-MOST_TABLES = 128  # of 256 entries, that an int16 can index
+MOST_TABLES = 128  # tables of 256 entries, as many as an int16 can index
 
 
 def dequantised(codes: Tensor, scales: Tensor, box: Sequence[int], dtype: DType) -> Tensor:
-    """`box` is over the last two axes. Those at the edges may be ragged."""
+    """Multiplies FP8 codes by their scales.
+
+    `box` is the size that one scale covers, over the last two axes. Boxes at the edges may be smaller.
+    """
     for axis, size in enumerate(box, len(codes.shape) - 2):
         scales = scales.repeat(axis, size).narrow(axis, 0, codes.shape[axis])
     return elementwise(SCALE, [codes, scales], dtype)
@@ -23,11 +26,14 @@ def dequantised(codes: Tensor, scales: Tensor, box: Sequence[int], dtype: DType)
 @dataclass(frozen=True)
 class Scale(Operation):
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
-        """Where many codes share each scale, the 256 results of each are computed and looked up."""
+        """Returns the bits of each code times its scale.
+
+        Where many codes share each scale, the 256 results of each are computed and looked up.
+        """
         (codes, scales), xp = inputs, arrays.xp
         count = prod(scales.bits.shape)
         if count <= MOST_TABLES and 256 * count < prod(codes.bits.shape):
-            with suppress(OverflowError):  # perhaps of a code that does not occur
+            with suppress(OverflowError):  # the code that overflows may not occur in the tensor
                 every = Values(every_code(arrays, codes.dtype), codes.dtype)
                 table = _products(arrays, every, Values(scales.bits.reshape(-1, 1), scales.dtype), dtype)
                 starts = arrays.convert(xp.arange(0, 256 * count, 256, device=arrays.device), xp.int16)

@@ -1,4 +1,4 @@
-"""An optimizer's fp32 copy of a weight as it is, unless it does not round to that weight."""
+"""A check that passes an optimizer's fp32 copy of a weight through, and fails unless it rounds to that weight."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -17,7 +17,10 @@ from streamconv.transforms.vocabulary import with_vocab_rows
 
 
 class Comparison(Struct, frozen=True):
-    """The first `names` checks compare A with B. The rest are those that reading each one calls for."""
+    """The Plan of a diff, and the differences that the headers show already.
+
+    The first `names` checks compare A with B. The rest are those that reading each one calls for.
+    """
 
     plan: Plan
     names: tuple[str, ...]

@@ -47,7 +47,7 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
     """The manifest as far as it is known without planning, which is enough to tell that a job is done already."""
     sources = checkpoint.identity
     if isinstance(job.family, str) and (path := Path(job.family).expanduser()).is_file():
-        code = path.read_bytes()  # Ray unpacks a job's files anew each time, so its time says nothing
+        code = path.read_bytes()  # Ray unpacks a job's files anew each time, so the mtime is useless
         sources += (File(path.name, len(code), f"{crc32(code):08x}"),)
     return Manifest(
         streamconv_version=__version__,
@@ -63,7 +63,7 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
 
 
 def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Model:
-    """A reader learns of the target only what it `needs`."""
+    """Reads the checkpoint as a Model. A reader learns of the target only what it `needs`."""
     with ledger.gathering():
         return FORMATS[checkpoint.format].read(checkpoint, replace(job, to=""), needs, ledger)
     ledger.stop_if_refused()
@@ -71,7 +71,10 @@ def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Mode
 
 
 def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) -> Planned:
-    """`problems` are those found elsewhere, to be reported with the rest."""
+    """Plans the job from headers alone, or refuses it with every problem found.
+
+    `problems` are those found elsewhere, to be reported with the rest.
+    """
     target, ledger = target_of(job), Ledger(job.drop)
     ledger.problems += [*problems, *_idle_options(job, target)]
     source = read(job, checkpoint, target.needs, ledger)
@@ -98,7 +101,7 @@ def _idle_options(job: Job, target: Format) -> list[str]:
 
 
 def _require_offered(model: Model, target: Format) -> None:
-    """A pair of family and format is offered only where it has been proved."""
+    """Refuses a pair of family and format that has not been proved."""
     kind = str((model.config or {}).get("model_type"))
     is_same_kind = FORMATS[model.format].reader == target.reader
     is_open = target.takes_others and kind not in FAMILIES and bool(model.tensors)

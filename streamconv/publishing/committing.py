@@ -1,7 +1,7 @@
-"""From complete drafts to the output. An earlier output gives way only once the new one can take its place.
+"""Commits complete drafts as the output. An earlier output is removed only once the new one can take its place.
 
-At every step the manifest that is there lists all that is there, so a rerun knows it for its own. The file that loaders
-open first is absent for as long as the others are in motion.
+At every step the manifest that is there lists all that is there, so a rerun recognises the files as its own. The file
+that loaders open first is absent for as long as the others are being moved.
 """
 
 import logging
@@ -39,7 +39,10 @@ def commit(stage: Staging, manifest: Manifest, old: Output) -> None:
 
 
 def _rename_files(stage: Staging, manifest: Manifest, old: Output, replaced: list[str]) -> None:
-    """The earlier files are only set aside, and go with the staging. If any step fails, all are undone."""
+    """Commits into an existing local folder, by renaming each file.
+
+    The earlier files are only set aside, and go with the staging. If any step fails, all are undone.
+    """
     aside, new = f"{stage.folder}-replaced", stage.drafts.keys() - stage.committed
     undoing: list[dict[str, str]] = []
 
@@ -48,7 +51,7 @@ def _rename_files(stage: Staging, manifest: Manifest, old: Output, replaced: lis
         undoing.append({target: path for path, target in targets.items()})
         move(targets)
 
-    shutil.rmtree(aside, ignore_errors=True)  # of a run that was killed here
+    shutil.rmtree(aside, ignore_errors=True)  # left by a run that was killed here
     stage.volume.put(f"{stage.folder}/{NAME}", manifest.encode(), stage.destination.work)
     if earlier := stage.volume.get(f"{old.url}/{NAME}"):
         stage.volume.put(f"{aside}/{NAME}", earlier, stage.destination.work)
@@ -71,7 +74,10 @@ def _rename_files(stage: Staging, manifest: Manifest, old: Output, replaced: lis
 
 
 def _complete_uploads(stage: Staging, manifest: Manifest, old: Output, replaced: list[str]) -> None:
-    """S3 has no rename. So the largest upload is completed first, and if the store refuses it, nothing has changed."""
+    """Commits on S3, by completing each multipart upload.
+
+    S3 has no rename. So the largest upload is completed first, and if the store refuses it, nothing has changed.
+    """
     from streamconv.storage.s3_volume import S3Volume
 
     volume, url, receipts = S3Volume(), old.url, stage.receipts()
@@ -99,7 +105,7 @@ def _complete_uploads(stage: Staging, manifest: Manifest, old: Output, replaced:
 
 @contextmanager
 def _put_back_on_error(volume: Volume, old: Output, entries: list[str], unless_changed: list[str]) -> Iterator[None]:
-    """The manifest and the entries, that is."""
+    """Restores the earlier manifest and `entries` after an OSError, unless a file in `unless_changed` has changed."""
     paths = [NAME, *(path for path in entries if old.files[path] <= LARGEST_RESTORED)]
     saved = side_by_side(lambda path: volume.get(f"{old.url}/{path}"), paths, old.url)
     before = volume.stamps(old.url, unless_changed)

@@ -26,7 +26,7 @@ def canonical(location: str) -> str:
 
 
 class Destination:
-    """`tracked` is the iteration that the source's tracker names.
+    """DST, as one job sees it. `tracked` is the iteration that the source's tracker names.
 
     `outdated` has the outputs of this job that another release wrote otherwise than this one does, and how.
     """
@@ -52,7 +52,7 @@ class Destination:
         self.source_folders = {os.path.dirname(canonical(file.url)) for file in wanted.source_files if "/" in file.url}
 
     def survey(self) -> Output:
-        """The folder that the output goes to. Refuses if anything of the user's could be lost."""
+        """Looks at DST, and returns the folder that the output goes to. Refuses if a user's file could be lost."""
         if problems := self._idle_options() + self._misplacements():
             raise RefusedError(*problems)
         if self.job.keep_versions:
@@ -141,7 +141,10 @@ class Destination:
         return problems
 
     def _overlaps_source(self) -> bool:
-        """By name, and by identity: a bind mount gives a folder a second path."""
+        """Whether DST is, holds or lies inside the source.
+
+        It compares names, and inodes too: a bind mount gives a folder a second path.
+        """
         source = canonical(self.job.source)
         if is_within(self.url, source) or any(is_within(folder, self.url) for folder in self.source_folders):
             return True

@@ -19,14 +19,20 @@ class Verdict(Struct, frozen=True):
 
 
 class Edits:
-    """Weights are read only if they were touched since their last verdict, which goes by their folder's name."""
+    """Finds edited files, and caches the verdict by the name of their folder.
+
+    Weights are read only if they were touched since their last verdict.
+    """
 
     def __init__(self, job: Job, volume: Volume) -> None:
         self.job, self.volume = job, volume
         self.verdicts: dict[str, Verdict] = {}
 
     def of(self, output: Output) -> list[str]:
-        """Files without tensors are small, and are always read: some file systems keep times to the second only."""
+        """The paths of the output's files that were edited.
+
+        Files without tensors are small, and are always read: some file systems keep times to the second only.
+        """
         if output.resized:
             return output.resized
         if edited := self._read(output, of_weights=False):
@@ -37,7 +43,7 @@ class Edits:
         return self.verdicts[output.name].edited
 
     def vouch_for(self, output: Output) -> None:
-        """It has just been published."""
+        """Records that an output which was just published has no edits."""
         self.verdicts[output.name] = Verdict(self._stamp(output))
 
     def _stamp(self, output: Output) -> str:

@@ -21,9 +21,10 @@ FLUSHES_AT_LEAST = 50
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
-    """`staging` names one set of drafts: a digest of the Plan and its tasks, and a random word.
+    """One record of the journal.
 
-    So work for other options never counts, and nor does what a stalled run reports of drafts that are gone.
+    `staging` names one set of drafts: a digest of the Plan and its tasks, and a random word. So work for other options
+    never counts, and nor does what a stalled run reports of drafts that are gone.
     """
 
     staging: str

@@ -22,7 +22,7 @@ FOLDER = "lease"
 class Lease:
     def __init__(self, volume: Volume, work: str, destination: str) -> None:
         self.volume, self.folder, self.destination = volume, f"{work}/{FOLDER}", destination
-        self.token = os.urandom(8).hex()  # numbers come round again
+        self.token = os.urandom(8).hex()  # lease numbers are reused, so a number does not identify a holder
         self.released = threading.Event()
         self.heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -61,7 +61,10 @@ class Lease:
             self.volume.remove(self.folder.rpartition("/")[0], [f"{FOLDER}/{self.number}"])
 
     def _is_mine(self) -> bool:
-        """It is empty in the middle of a heartbeat, and after one that found the disk full."""
+        """Whether the lease file has this run's token, or is empty.
+
+        It is empty in the middle of a heartbeat, and after one that found the disk full.
+        """
         seen = self.volume.get(f"{self.folder}/{self.number}")
         return seen == b"" or self.token.encode() in (seen or b"")
 
@@ -81,7 +84,10 @@ class Lease:
                     self.volume.put(f"{self.folder}/{self.number}", self._signature(beats))
 
     def _is_dead(self, number: int) -> bool:
-        """False if the holder let go meanwhile. A live holder is a refusal."""
+        """Waits to see whether the holder of lease `number` has died.
+
+        False if it released the lease meanwhile. Raises RefusedError if it is alive.
+        """
         url, deadline = f"{self.folder}/{number}", time.monotonic() + EXPIRY_SECONDS
         first = None
         while time.monotonic() < deadline:
@@ -101,14 +107,14 @@ class Lease:
 
 
 def _machine() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """An id of this machine, equal for two processes only if a process id means the same to both."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return os.uname().nodename
 
 
 def _is_running(pid: int) -> bool:
-    """False for one that has died and that its parent has yet to collect, too."""
+    """Whether the process exists, and is no zombie."""
     import psutil
 
     with suppress(psutil.Error):  # /proc may hide the processes of other users

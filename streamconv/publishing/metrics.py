@@ -31,7 +31,7 @@ HELP = {
 
 
 def require_safe(job: Job) -> None:
-    """The file is replaced after every run, a refused one too."""
+    """Refuses a --metrics-file that cannot be replaced safely. It is replaced after every run, a refused one too."""
     path = canonical(job.metrics_file or "")
     if "://" in path:
         raise RefusedError(f"--metrics-file {path} is a URL. Give a path that the node exporter reads.")
@@ -44,12 +44,12 @@ def require_safe(job: Job) -> None:
 
 
 def write(job: Job, seconds: float, result: dict[str, Any] | None) -> None:
-    """`result` is None after a failure."""
+    """Updates this destination's gauges in the metrics file. `result` is None after a failure."""
     values: dict[str, object] = {"last_run_succeeded": int(bool(result)), "duration_seconds": seconds}
     if result:
         values |= {"last_success_timestamp_seconds": result["last_success"], "bytes_written": result["bytes_written"]}
         values |= {"source_changed": int(result["source_changed"])}
-    if result and not result["is_backfill"]:  # which must not hide a stalled trainer
+    if result and not result["is_backfill"]:  # a backfill must not hide a stalled trainer
         values |= {"last_publish_timestamp_seconds": result["last_success"]} if result["source_changed"] else {}
         values |= {} if result["iteration"] is None else {"iteration": result["iteration"]}
     values["last_run_timestamp_seconds"] = time.time()
@@ -72,7 +72,7 @@ def write(job: Job, seconds: float, result: dict[str, Any] | None) -> None:
 
 
 def _read(text: str) -> tuple[dict[str, dict[str, object]], dict[str, str]]:
-    """By the label of each destination that shares the file: its gauges, and its full path."""
+    """Parses a metrics file into the gauges and the full path of each destination, both by label."""
     series: dict[str, dict[str, object]] = defaultdict(dict)
     for name, label, value in re.findall(rf"^streamconv_(\w+)\{{destination={QUOTED}\}} (\S+)$", text, re.MULTILINE):
         series[label][name] = value
@@ -80,7 +80,10 @@ def _read(text: str) -> tuple[dict[str, dict[str, object]], dict[str, str]]:
 
 
 def _label(job: Job, places: dict[str, str]) -> str:
-    """DST as it was first typed, unless those words stand for another folder already. It is entered in `places`."""
+    """Returns the destination's label, and enters it in `places`.
+
+    The label is DST as it was first typed, unless that text stands for another folder already.
+    """
     typed, place = _escaped(job.destination), _escaped(canonical(job.destination))
     label = next((label for label, other in places.items() if other == place), place if typed in places else typed)
     places[label] = place
@@ -93,7 +96,7 @@ def _escaped(text: str) -> str:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Against other jobs on this host, where the file system has such locks."""
+    """Locks the folder against other jobs on this host, where the file system has such locks."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):

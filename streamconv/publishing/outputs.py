@@ -25,7 +25,7 @@ class Output(Struct, frozen=True):
 
     @staticmethod
     def at(volume: Volume, url: str, found: Mapping[str, int] | None = None) -> "Output":
-        """`found` is the folder's `contents`, if they are known already."""
+        """Lists the folder at `url` and reads its manifest. `found` is its `contents`, if they are known already."""
         found = contents(volume, url) if found is None else found
         data = volume.get(f"{url}/{manifests.NAME}") if manifests.NAME in found else None
         return Output(
@@ -59,7 +59,7 @@ class Output(Struct, frozen=True):
 
     @property
     def foreign_folders(self) -> list[str]:
-        """Empty ones, that no listed file belongs in."""
+        """The empty folders that no listed file belongs in."""
         listed = self.listed
         return [name for name in self.empty_folders if listed and not any(path.startswith(name) for path in listed)]
 
@@ -80,7 +80,10 @@ class Output(Struct, frozen=True):
 
 
 def contents(volume: Volume, url: str) -> dict[str, int]:
-    """What is there of an output or of the user's. A folder with nothing but a file browser's notes counts as empty."""
+    """The size of each file below `url` that is an output's or the user's.
+
+    A folder with nothing but a file browser's notes counts as empty.
+    """
     found = {}
     for path, size in volume.files(url).items():
         folder, _, name = path.rpartition("/")
@@ -92,7 +95,7 @@ def contents(volume: Volume, url: str) -> dict[str, int]:
 
 
 def _is_content(path: str) -> bool:
-    """Neither streamconv's work in progress, nor what the system leaves there. Those are never the user's."""
+    """False for streamconv's work in progress, and for what the system leaves there. Those are never the user's."""
     names = path.split("/")
     return names[0] != WORK and not any(map(HOUSEKEEPING.fullmatch, names))
 

@@ -14,10 +14,11 @@ from streamconv.version import __version__
 
 
 def recheck(destination: Destination, output: Output, plan: Callable[[], Plan], progress: Progress | None) -> None:
-    """--verify, a --check-finite that it was written without, and whether the job would now write other bytes.
+    """Checks an output that seems up to date.
 
-    It may, after a fix in streamconv or in a Family object, and only deriving every byte shows that. Such an output is
-    entered in `destination.outdated`.
+    It runs --verify, and a --check-finite that the output was written without. It also finds whether the job would now
+    write other bytes. It may, after a fix in streamconv or in a Family object, and only deriving every byte shows that.
+    Such an output is entered in `destination.outdated`.
     """
     job, manifest = destination.job, output.manifest
     assert manifest
@@ -36,7 +37,7 @@ def recheck(destination: Destination, output: Output, plan: Callable[[], Plan], 
                 destination.outdated[output.url] = _difference(manifest.streamconv_version, some(changed))
                 return
         files = verification.stored_files(output.url, manifest.files)
-        if manifest.streamconv_version != __version__ and not must_verify:  # before it takes this release's name
+        if manifest.streamconv_version != __version__ and not must_verify:  # before its manifest gets this version
             if damaged := verification.damaged_parts(engine, manifest.files, files, progress):
                 destination.outdated[output.url] = f"files that are damaged or edited ({some(list(damaged))})"
         elif must_verify:

@@ -1,4 +1,4 @@
-"""One run of a job, from the look at DST to the published output."""
+"""One run of a job, from checking DST to publishing the output."""
 
 import logging
 from collections import Counter
@@ -62,7 +62,7 @@ def tidy(destination: Destination, output: Output) -> tuple[tuple[str, ...], boo
                 pruned = _finish(destination, found, is_backfill)
     is_put_away = destination.versions and destination.versions.is_elsewhere(output.name)
     if output.manifest and output.manifest.streamconv_version != __version__ and not is_put_away:
-        # This release has derived the same bytes. Saying so spares the next run that work.
+        # This release has derived the same bytes. Recording its version spares the next run that work.
         with only_warning(f"{output.url}/{NAME} was not updated"), _leased(destination):
             if Output.at(destination.volume, output.url).manifest == output.manifest:
                 manifest = replace(output.manifest, streamconv_version=__version__)
@@ -103,7 +103,7 @@ def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], pro
 
 
 class _Writing:
-    """Filling the drafts, and making sure of them."""
+    """Fills the drafts, and checks that their bytes arrived."""
 
     def __init__(self, engine: Engine, stage: staging.Staging, progress: Progress | None) -> None:
         self.engine, self.stage, self.progress = engine, stage, progress
@@ -132,10 +132,13 @@ class _Writing:
             # earlier output has begun to go.
             stage.forget(set(unlisted))
             self._write_the_rest()
-        read_many([(file, 0, 1) for file in sources if not file.url.startswith("hf://")])  # still the same source
+        read_many([(file, 0, 1) for file in sources if not file.url.startswith("hf://")])  # raises if a source changed
 
     def verify(self, manifest: Manifest) -> None:
-        """An upload cannot be read back. The server checked each part as it came."""
+        """Derives every byte again, and reads local drafts back, for --verify.
+
+        An upload cannot be read back. The server checked each part as it came.
+        """
         derived = verification.derive(self.engine, self.stage.plan, self.progress)
         problems = verification.derived_problems(manifest.files, derived)
         if self.stage.destination.is_local:
@@ -167,7 +170,10 @@ class _Writing:
 
 @contextmanager
 def only_warning(consequence: str) -> Iterator[None]:
-    """For the steps after publishing. An error would tell the caller that nothing was published."""
+    """Logs a storage error or a StreamconvError as a warning, in the steps after publishing.
+
+    An error would tell the caller that nothing was published.
+    """
     try:
         yield
     except (OSError, StreamconvError) as error:
@@ -197,7 +203,7 @@ def _enter(destination: Destination, output: Output) -> bool:
 
 
 def _finish(destination: Destination, output: Output, is_backfill: bool) -> tuple[str, ...]:
-    """Returns the versions that were pruned."""
+    """Moves `latest`, prunes old versions and clears the staging. Returns the versions that were pruned."""
     pruned = []
     if versions := destination.versions:
         versions.move_latest(output, is_backfill)

@@ -29,11 +29,14 @@ from streamconv.workers.worker import Done
 log = logging.getLogger("streamconv")
 
 JOURNAL = "journal"
-SECOND_LOOKS = (0.2, 1.0, 3.0)  # seconds, for a client that hears of another's writes a moment late
+SECOND_LOOKS = (0.2, 1.0, 3.0)  # seconds between retries, for a client that sees another's writes late
 
 
 class Staging:
-    """Resumes the staging of this very plan, and clears away any other. The caller holds the lease."""
+    """The drafts and journal of one output.
+
+    It resumes the staging of the same plan, and clears away any other. The caller holds the lease.
+    """
 
     def __init__(self, destination: Destination, output: Output, plan: Plan, tasks: Sequence[Task]) -> None:
         self.destination, self.volume, self.url = destination, destination.volume, output.url
@@ -62,12 +65,12 @@ class Staging:
         return f"{self.destination.work}/{self.journal.staging}"
 
     def begin(self) -> None:
-        """With drafts under new names, which no worker of an earlier attempt has open."""
+        """Starts afresh, with drafts under new names that no worker of an earlier attempt has open."""
         clear(self.destination)
         self.journal.staging, self.journal.batch = f"{self.digest}-{os.urandom(6).hex()}", {}
         self.done, self.committed = {}, frozenset()
         urls = {file.path: f"{self.url}/{file.path}" for file in self.plan.files}
-        if not self.destination.is_local:  # uploads outlive a kill, so they are announced before they exist
+        if not self.destination.is_local:  # uploads outlive a kill, so they are journalled before they exist
             self.journal.write(Entry(self.journal.staging, urls=list(urls.values())))
         drafts = side_by_side(
             lambda file: self.volume.draft(urls[file.path], file.size, f"{self.folder}/{file.path}"),
@@ -78,7 +81,7 @@ class Staging:
         self.journal.write(Entry(self.journal.staging, drafts=self.drafts), self.destination.work)
 
     def check_earlier_work(self, engine: Engine) -> None:
-        """Forgets each task whose bytes are not there any more. All that can be read is summed again."""
+        """Forgets each finished task whose bytes are gone or damaged. All that can be read is checksummed again."""
         if not self.done:
             return
         files, fills = self.readable_files(), self._fills()
@@ -102,7 +105,7 @@ class Staging:
             self.forget(damaged)
 
     def misshapen_drafts(self) -> list[str]:
-        """The paths of those that are gone, or have another size."""
+        """The paths of the drafts that are gone, or have another size."""
         paths = sorted(self.drafts)
         are_sound = side_by_side(
             lambda path: self.volume.is_draft(self.drafts[path], self.sizes[path]), paths, self.folder
@@ -113,7 +116,7 @@ class Staging:
         self.done = {number: done for number, done in self.done.items() if number not in numbers}
 
     def readable_files(self) -> dict[str, File]:
-        """An upload cannot be read until it is complete."""
+        """The drafts and committed files that can be read back. An upload cannot be read until it is complete."""
         if self.destination.is_local:
             places = self.drafts | {path: f"{self.url}/{path}" for path in self.committed}
             return {path: as_found(place, self.sizes[path]) for path, place in places.items()}
@@ -129,7 +132,7 @@ class Staging:
         return receipts
 
     def unconfirmed(self) -> dict[int, str]:
-        """The tasks whose receipts the storage does not bear out, each with the path of such a file."""
+        """The tasks whose receipts the storage does not confirm, each with the path of such a file."""
         receipts = self.receipts()
         doubted = {path: list(some) for path, some in receipts.items() if path not in self.committed}
         is_mount = self.destination.is_local and is_remote(self.folder)
@@ -141,7 +144,7 @@ class Staging:
         return {receipts[path][receipt]: path for path, some in doubted.items() for receipt in some}
 
     def _fills(self) -> dict[int, Fill]:
-        """Those that are done."""
+        """The Fill tasks that are done."""
         return {number: task for number in self.done if isinstance(task := self.tasks[number], Fill)}
 
 
@@ -152,8 +155,11 @@ def _as_stored(window: Window, file: File) -> Window:
 
 
 def _digest(destination: Destination, url: str, plan: Plan, tasks: Sequence[Task]) -> str:
-    """The plan does not show the code of a user's own operations. A family's file is among the sources; an object may
-    have changed unseen, so its work is not resumed."""
+    """A hash of the plan and its tasks, which tells whether earlier work can be resumed.
+
+    The plan does not show the code of a user's own operations. A family's file is among the sources; an object may have
+    changed unseen, so its work is not resumed.
+    """
     job = destination.job
     code = os.urandom(8) if isinstance(job.family, FamilyObject) else destination.wanted.identity
     sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
@@ -164,7 +170,7 @@ def _digest(destination: Destination, url: str, plan: Plan, tasks: Sequence[Task
 
 
 def clear(destination: Destination) -> None:
-    """Removes all staging but the lease. The journal goes first: it must never vouch for drafts that are gone."""
+    """Removes all staging but the lease. The journal goes first: it must never list drafts that are gone."""
     volume, work = destination.volume, destination.work
     journal = Journal(volume, f"{work}/{JOURNAL}", 0)
     if not destination.is_local:

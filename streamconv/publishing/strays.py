@@ -26,7 +26,7 @@ OVERRIDING = {
 
 
 def misleading(listed: Iterable[str], others: Collection[str]) -> dict[str, str]:
-    """Those of `others` that change what a loader reads, each with a message."""
+    """The files among `others` that change what a loader reads, each with a message."""
     globs: dict[str, str] = {}
     for path in listed if others else ():
         folder, name = posixpath.split(path)

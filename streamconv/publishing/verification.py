@@ -1,4 +1,4 @@
-"""Summing up bytes again, as they are stored or as a Plan derives them, and naming what differs from the manifest."""
+"""Checksums bytes again, as they are stored or as a Plan derives them, and names what differs from the manifest."""
 
 import json
 import re
@@ -23,7 +23,7 @@ CHUNK = re.compile(r"(.*)(\[[\d, ]*\])")  # a key of torch_dist, and where the c
 
 
 def published(location: str) -> tuple[str, Manifest]:
-    """The output at a DST: its URL and its manifest. Of versions, the latest."""
+    """The URL and manifest of the output at a DST. If DST holds versions, those of the latest."""
     folder, _ = Folder.at(location)
     if INDEX in folder.files:
         folder, _ = Folder.at(f"{folder.url}/{LATEST}")
@@ -40,7 +40,7 @@ def stored_files(url: str, records: Sequence[FileRecord]) -> dict[str, File]:
 
 
 def as_found(path: str, size: int) -> File:
-    """A draft, to be judged by its checksums."""
+    """A File for a draft. Its modification time is not checked, as it is judged by its checksums."""
     return File(path, size, local.ANY_VERSION)
 
 
@@ -85,7 +85,10 @@ def derived_problems(records: Sequence[FileRecord], derived: Sequence[FileRecord
 
 
 def source_problems(manifest: Manifest, derived: Sequence[FileRecord]) -> tuple[list[str], list[str]]:
-    """The problems, and notes. Another release may have put the same tensors in other files, places or chunks."""
+    """Compares a manifest with the records derived from its source, and returns problems and notes.
+
+    Another release may have put the same tensors in other files, places or chunks.
+    """
     if manifest.streamconv_version == __version__:
         return derived_problems(manifest.files, derived), []
     if problems := _tensor_problems(manifest.files, derived):
@@ -147,7 +150,10 @@ def _by_tensor(records: Sequence[FileRecord]) -> dict[str, tuple[int, int]]:
 
 
 def _library_problems(record: FileRecord, file: File) -> list[str]:
-    """A second opinion, from the library that loaders use. It maps the whole file, and reads only the header."""
+    """The problems that the safetensors library, which loaders use, finds in a file.
+
+    It maps the whole file, and reads only the header.
+    """
     spare = ulimits.spare_address_space()
     if "://" in file.url or not record.tensors or (spare is not None and spare < 2 * file.size):
         return []

@@ -87,7 +87,7 @@ class Versions:
         return any(iteration < other and (tracked is None or other <= tracked) for other in others)
 
     def enter(self, output: Output, is_backfill: bool) -> None:
-        """Before it is published, so that a later run knows the folder for its own."""
+        """Adds a version to the index before it is published, so that a later run recognises the folder as its own."""
         name = output.name
         if not is_backfill and self.names[-1:] != [name]:
             self.names, self.promoted = [*(other for other in self.names if other != name), name], ""
@@ -124,7 +124,7 @@ class Versions:
                     continue
                 if kept < (self.job.keep_versions or 1) and output.files:
                     kept += 1 if output.is_whole else 0
-                elif not self._is_spared(name) and Output.at(self.volume, output.url) == output:  # still, that is
+                elif not self._is_spared(name) and Output.at(self.volume, output.url) == output:  # still unchanged
                     self._delete(output)
                     pruned += [output.url] if output.files else []
             except (OSError, StreamconvError) as error:
@@ -149,14 +149,14 @@ class Versions:
         return any(path and not path.endswith("/") for path in self.found[name])
 
     def is_elsewhere(self, name: str) -> bool:
-        """A link or a mount in a version's place leads to something that the user has put away."""
+        """Whether a version is a link or a mount, which leads to something that the user has moved elsewhere."""
         return "." in self.found[name] or f"{self.url}/{name}" in self.mount_points
 
     def _contents(self, name: str) -> dict[str, int]:
         return {path: size for path, size in self.found[name].items() if path}
 
     def _output(self, name: str) -> Output | None:
-        """None if it cannot be read. That is no reason to hold up the next version."""
+        """The version `name`, or None if it cannot be read, which must not hold up the next version."""
         found = None if self.is_elsewhere(name) else self._contents(name)
         try:
             return Output.at(self.volume, f"{self.url}/{name}", found)
@@ -164,13 +164,13 @@ class Versions:
             return None
 
     def _can_stand(self, output: Output) -> bool:
-        """As the job's result, or as a folder that the job may fill up."""
+        """Whether a version can serve as the job's result, or as a folder that the job may complete."""
         if output.is_whole:
             return not output.misleading
         return not (self.is_elsewhere(output.name) or output.foreign or self.edits.of(output))
 
     def _is_the_users(self, output: Output) -> bool:
-        """Such a version stays, and is not counted."""
+        """Whether the user marked a version with KEEP, or changed it. Such a version stays, and is not counted."""
         if any(path.partition("/")[0] == KEEP for path in (*output.foreign, *output.empty_folders)):
             return True
         if theirs := output.foreign + output.foreign_folders or self.edits.of(output):
@@ -182,7 +182,7 @@ class Versions:
         return name == self.promoted or (every is not None and iteration is not None and iteration % every == 0)
 
     def _delete(self, output: Output) -> None:
-        """The file that loaders open first goes first, and the manifest last."""
+        """Deletes a version: first the file that loaders open first, and last the manifest."""
         volume, url = self.volume, output.url
         volume.require_removable(url, list(output.files))
         if output.files:

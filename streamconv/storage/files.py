@@ -68,7 +68,10 @@ class Store(Protocol):
 
 
 def store_for(url: str) -> Store:
-    """Stores are imported on first use: their client libraries take longer to load than a small job takes to run."""
+    """The store that reads URLs of this scheme.
+
+    Stores are imported on first use: their client libraries take longer to load than a small job takes to run.
+    """
     scheme = url.partition("://")[0] if "://" in url else ""
     if scheme not in STORES:
         known = " or ".join(f"{name}://" for name in STORES if name)

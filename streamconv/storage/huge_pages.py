@@ -1,4 +1,7 @@
-"""Most of the time of a write to tmpfs goes into the kernel's account of each 4 KiB page. A huge page has one."""
+"""Huge pages for files on tmpfs, where most of a write's time goes into the kernel's bookkeeping for each page.
+
+A huge page needs that once, in place of once for every 4 KiB.
+"""
 
 import mmap
 import os
@@ -29,7 +32,7 @@ def request(path: str, start: int, stop: int) -> None:
             size = min(AT_ONCE, last - offset)
             if libc.mmap(address, size, mmap.PROT_READ, IN_PLACE, descriptor, offset) != address:
                 return
-            for page in range(address, address + size, HUGE_PAGE):  # one is made only around a page that exists
+            for page in range(address, address + size, HUGE_PAGE):  # a huge page is made only around a page that exists
                 libc.madvise(page, mmap.PAGESIZE, libc.MADV_POPULATE_READ)
             if libc.madvise(address, size, libc.MADV_COLLAPSE):
                 return

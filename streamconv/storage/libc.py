@@ -1,4 +1,4 @@
-"""The calls of the C library that Python lacks, or makes while it keeps the interpreter's lock."""
+"""The C library calls that Python lacks, or makes without releasing the GIL."""
 
 import ctypes
 from ctypes import c_int, c_int64, c_size_t, c_void_p
@@ -16,12 +16,18 @@ munmap.argtypes = c_void_p, c_size_t
 
 
 def share_one_heap() -> None:
-    """glibc gives each thread a heap, and each heap keeps the large buffers that its requests have freed."""
+    """Makes all threads allocate from one malloc arena.
+
+    glibc gives each thread a heap, and each heap keeps the large buffers that its requests have freed.
+    """
     if set_option := getattr(_library, "mallopt", None):
         set_option(M_ARENA_MAX, 1)
 
 
 def start_writeback(descriptor: int, offset: int, size: int) -> None:
-    """So that the disk works while the next bytes are made. Errors are left for fsync to report."""
+    """Starts writing a range to disk, so that the disk works while the next bytes are made.
+
+    Errors are left for fsync to report.
+    """
     if start := getattr(_library, "sync_file_range", None):
         start(descriptor, c_int64(offset), c_int64(size), SYNC_FILE_RANGE_WRITE)

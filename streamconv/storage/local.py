@@ -44,7 +44,10 @@ def stat(path: str) -> File:
 
 
 def fresh_status(path: str) -> os.stat_result:
-    """A network client answers `stat` from its cache for up to a minute. Only an open makes it ask the server."""
+    """`os.stat`, bypassing a network file system's cache.
+
+    A network client answers `stat` from its cache for up to a minute. Only an open makes it ask the server.
+    """
     if is_remote(path):
         with suppress(PermissionError), open(path, "rb", buffering=0) as file:
             return os.fstat(file.fileno())
@@ -76,7 +79,10 @@ def require_same(file: File, descriptor: int) -> None:
 
 @contextmanager
 def opened(file: File) -> Iterator[int]:
-    """The identity is checked after the use, so that it vouches for the bytes that were read."""
+    """Opens a file, and on leaving raises SourceChangedError if it has changed.
+
+    The check comes after the use, so that it covers the bytes that were read.
+    """
     try:
         descriptor = os.open(file.url, os.O_RDONLY)
     except FileNotFoundError:

@@ -21,7 +21,10 @@ SAMPLE = 16  # bytes in a receipt
 
 
 class LocalWriter:
-    """Its receipts are samples from near the two ends of the range. Neither is all zeros, as a lost write would be."""
+    """Writes a range of a local draft.
+
+    Its receipts are samples from near the two ends of the range. Neither is all zeros, as a lost write would be.
+    """
 
     def __init__(self, descriptor: int, start: int) -> None:
         self.descriptor, self.position = descriptor, start
@@ -137,7 +140,10 @@ class LocalVolume:
         return staged_at
 
     def is_draft(self, draft: str, size: int) -> bool:
-        """One with a second name, by a link of either kind, may be someone's file, and is not written to."""
+        """Whether `draft` is a file of this size with no second name.
+
+        One with a second name, by a link of either kind, may be someone's file, and is not written to.
+        """
         if not os.path.isfile(draft) or os.path.realpath(draft) != draft:
             return False
         status = local.fresh_status(draft)
@@ -187,7 +193,7 @@ def move(targets: Mapping[str, str]) -> None:
 
 
 def remove_empty_folders(top: str, paths: Iterable[str]) -> None:
-    """Those below `top` on the way to `paths`."""
+    """Removes the empty folders below `top` on the way to `paths`."""
     for folder in sorted({os.path.dirname(path) for path in paths}, reverse=True):
         with suppress(OSError):
             _require_no_link(f"{top}/{folder}".rstrip("/"))
@@ -211,6 +217,9 @@ def sync(path: str) -> None:
 
 
 def _require_no_link(folder: str) -> None:
-    """DST itself is resolved beforehand, so a link on the way is one that someone put inside it."""
+    """Raises OSError if `folder` is reached through a symbolic link.
+
+    DST itself is resolved beforehand, so a link on the way is one that someone put inside it.
+    """
     if os.path.realpath(folder) != folder:
         raise OSError(errno.ELOOP, "it is reached through a link, and nothing is deleted through one", folder)

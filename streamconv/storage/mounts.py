@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 LOCAL_FILE_SYSTEMS = {"", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
-# These keep what several hosts write to different pages of one file. Others may not: SeaweedFS loses it in silence.
+# These keep what several hosts write to different pages of one file. Others may not: SeaweedFS silently loses it.
 CLUSTER_FILE_SYSTEMS = {"beegfs", "ceph", "gpfs", "lustre", "nfs", "nfs4", "panfs", "wekafs"}
 # These take one writer for each file, in order, and have no atomic rename.
 OBJECT_MOUNTS = ("mountpoint-s3", "s3fs", "gcsfuse", "goofys", "geesefs", "rclone", "blobfuse")
@@ -22,7 +22,7 @@ def file_system(path: str) -> str:
 
 
 def mount_points() -> dict[str, str]:
-    """The type of file system at each."""
+    """The type of file system at each mount point."""
     table, mounts = Path("/proc/self/mounts"), {}
     for line in os.fsdecode(table.read_bytes()).splitlines() if table.exists() else ():
         device, point, kind, *_ = line.split(" ")

@@ -1,4 +1,4 @@
-"""A mapped file whose pages are let go by range, so that it never counts for much memory."""
+"""A memory-mapped file whose pages are released by range, so that it never takes much memory."""
 
 import fcntl
 import mmap
@@ -16,7 +16,7 @@ NEIGHBOURS = 2 << 20
 
 
 class _Addresses:
-    """The range of a map, which is given back once nothing views it. Python's own maps each keep a descriptor."""
+    """The address range of a map, which is unmapped once nothing views it. Python's own maps each keep a descriptor."""
 
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
@@ -31,7 +31,7 @@ class Pages:
 
     @staticmethod
     def of(file: File) -> "Pages | None":
-        """None where plain reads are the safer or the faster way."""
+        """Maps `file`, or returns None where plain reads are safer or faster."""
         if is_remote(file.url):  # a page fault would be a round trip, and a file that vanishes a SIGBUS
             return None
         if ulimits.spare_address_space() is not None:
@@ -48,21 +48,22 @@ class Pages:
         return self.bytes[start:stop]
 
     def release(self) -> None:
-        """What was loaded stays valid: touching it brings it in again."""
+        """Releases the loaded pages. Their buffers stay valid: touching one brings it in again."""
         if self.first < self.last:
             first, last = max(self.first - NEIGHBOURS, 0), min(self.last + NEIGHBOURS, len(self.bytes))
             libc.madvise(self.address + first, last - first, mmap.MADV_DONTNEED)
         self.first, self.last = len(self.bytes), 0
 
     def close(self) -> None:
-        """Lets go of the file, and so of the lease. A view that a traceback has kept shows zeros from now on."""
+        """Releases the file, and so its lease. A view that a traceback has kept shows zeros from now on."""
         zeros = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_FIXED
         libc.mmap(self.address, len(self.bytes), mmap.PROT_READ, zeros, -1, 0)
 
 
 def _hold_off_writers(descriptor: int) -> bool:
-    """Takes a lease, which lasts as long as the map. False if none is given: for another user's file, for one that a
-    writer has open, or outside Linux.
+    """Takes a read lease on the file, which lasts as long as the map, and returns whether it was granted.
+
+    None is granted for another user's file, for one that a writer has open, or outside Linux.
 
     Touching a page that was truncated away kills the process. Under a lease, whoever saves over the file waits for the
     end of this task, and the next task finds the file changed.

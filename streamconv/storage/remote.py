@@ -15,7 +15,10 @@ R = TypeVar("R")
 
 
 class _Threads:
-    """Each request has a file or a socket open. So all callers together get a quarter of the spare descriptors."""
+    """The budget of threads for requests.
+
+    Each request has a file or a socket open. So all callers together get a quarter of the spare descriptors.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -23,7 +26,7 @@ class _Threads:
 
     @contextmanager
     def borrowed(self, wanted: int) -> Iterator[int]:
-        """As many as are free. Nobody waits, since a request may make requests of its own."""
+        """Lends up to `wanted` threads, as many as are free. It never waits: a request may make requests of its own."""
         with self.lock:
             if not self.lent:
                 self.most = ulimits.spare_descriptors() // 4 if ulimits.spare_address_space() is None else 4
@@ -40,7 +43,10 @@ _threads = _Threads()
 
 
 def side_by_side(request: Callable[[T], R], items: Sequence[T], url: str) -> list[R]:
-    """`url` is on the storage that the requests go to. If that is local, they take turns."""
+    """Calls `request` on each item: in parallel if `url` is on remote storage, and else in turn.
+
+    `url` is on the storage that the requests go to.
+    """
     if len(items) > 1 and is_remote(url):
         from concurrent.futures import ThreadPoolExecutor
 

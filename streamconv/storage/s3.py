@@ -80,7 +80,10 @@ def _client() -> Any:
 
 @contextmanager
 def request(url: str) -> Iterator[Any]:
-    """Errors become OSErrors that keep only the error's code: a server's message may quote the access key."""
+    """Yields the S3 client, and turns its errors into OSErrors.
+
+    They keep only the error's code: a server's message may quote the access key.
+    """
     try:
         with _making_client:
             client = _client()

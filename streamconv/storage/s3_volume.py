@@ -13,7 +13,10 @@ from streamconv.storage.volumes import Receipt
 
 
 class S3Writer:
-    """The server checks each part against the checksum that boto3 sends, and refuses one after the commit."""
+    """Uploads a range of a draft in parts.
+
+    The server checks each part against the checksum that boto3 sends, and refuses one after the commit.
+    """
 
     def __init__(self, draft: str, start: int, part_size: int) -> None:
         self.draft, self.part_size = draft, part_size
@@ -62,7 +65,7 @@ class S3Volume:
         self.put(url, f"{name}\n".encode())
 
     def require_removable(self, folder: str, paths: Sequence[str]) -> None:
-        """S3 tells that only to one who tries."""
+        """Does nothing: S3 cannot tell whether a delete is allowed without trying it."""
 
     def remove(self, folder: str, paths: Sequence[str]) -> None:
         def delete(path: str) -> None:
@@ -94,7 +97,10 @@ class S3Volume:
         return set(receipts) - listed
 
     def commit(self, draft: str, receipts: Sequence[Receipt], size: int) -> None:
-        """From the parts that workers reported, as a listing may lack some. An object of another size is taken back."""
+        """Completes the upload from the parts that workers reported, as a listing may lack some.
+
+        If the object then has another size, it is deleted again.
+        """
         url = _url_of(draft)
         parts = [{"PartNumber": number, "ETag": f'"{tag}"'} for number, tag in sorted(receipts)]
         with request(url) as client:

@@ -14,7 +14,10 @@ def spare_descriptors() -> int:
 
 
 def spare_address_space() -> int | None:
-    """None without `ulimit -v`. A map counts whole against that limit, and so does a thread's stack."""
+    """The bytes of address space left under `ulimit -v`, or None without that limit.
+
+    A map counts whole against it, and so does a thread's stack.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
         return None

@@ -21,7 +21,10 @@ class Writer(Protocol):
 
 
 class Volume(Protocol):
-    """A draft is a file that many workers fill, and that nobody sees at its URL until it is committed."""
+    """The operations on storage that outputs are written to.
+
+    A draft is a file that many workers fill, and that nobody sees at its URL until it is committed.
+    """
 
     def files(self, url: str) -> dict[str, int]:
         """The size of everything below `url`, by relative path. A link is not followed; an empty folder ends in /."""
@@ -32,10 +35,10 @@ class Volume(Protocol):
     def get(self, url: str) -> bytes | None: ...
 
     def put(self, url: str, data: bytes, scratch: str = "") -> None:
-        """With a `scratch` folder on the same volume, atomically and durably."""
+        """Writes a whole file. With a `scratch` folder on the same volume, it does so atomically and durably."""
 
     def claim(self, url: str, data: bytes) -> bool:
-        """Create `url` unless it exists."""
+        """Creates `url` unless it exists, and returns whether it did."""
 
     def point(self, url: str, name: str, scratch: str) -> None:
         """Make `url` stand for its sibling `name`, atomically."""
@@ -44,14 +47,14 @@ class Volume(Protocol):
         """Raises the OSError that `remove` would, as far as that can be told without removing anything."""
 
     def remove(self, folder: str, paths: Sequence[str]) -> None:
-        """Never through a link. Also removes the folders that this leaves empty below `folder`."""
+        """Deletes `paths`, never through a link. Also removes the folders that this leaves empty below `folder`."""
 
     def draft(self, url: str, size: int, staged_at: str) -> str: ...
 
     def is_draft(self, draft: str, size: int) -> bool:
-        """False once it is committed, abandoned or plainly not what `draft` made."""
+        """Whether the draft is still open: False once it is committed, abandoned or plainly not what `draft` made."""
 
     def writer(self, draft: str, start: int, stop: int, part_size: int) -> AbstractContextManager[Writer]: ...
 
     def unconfirmed(self, draft: str, receipts: Sequence[Receipt]) -> set[Receipt]:
-        """Those that the storage, asked afresh, does not bear out."""
+        """The receipts that the storage, asked afresh, does not confirm."""

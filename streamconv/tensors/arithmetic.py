@@ -5,7 +5,7 @@ import numpy as np
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.dtypes import FP8, DType
 
-# Elements at a time: few enough that the wide temporaries stay in the cache, enough to spare the interpreter's lock.
+# Elements at a time: few enough that the wide temporaries stay in the cache, and enough to keep GIL contention low.
 MOST_ELEMENTS = 1 << 20
 INFINITY = {DType.F16: 0x7C00, DType.BF16: 0x7F80, DType.F32: 0x7F80_0000, DType.F64: 0x7FF0 << 48}
 # These FP8 types have no infinity, or spend their last codes on it and on NaN.
@@ -14,7 +14,10 @@ NAN = {DType.F16: 0x7E00, DType.BF16: 0x7FC0, DType.F32: 0x7FC0_0000}
 
 
 def cast(arrays: Arrays, bits: Array, old: DType, new: DType) -> Array:
-    """Raises OverflowError if a finite value has no finite neighbour in `new`."""
+    """Converts the bits of `old` floats to those of the nearest `new` ones.
+
+    Raises OverflowError if a finite value has no finite neighbour in `new`.
+    """
     if old.size == 2 and DType.F16 in (old, new):
         result = arrays.look_up(_table(arrays, old, new), bits)
     else:
@@ -47,7 +50,7 @@ def all_finite(bits: Array, dtype: DType) -> bool:
 
 
 def largest_difference(arrays: Arrays, left: Array, left_type: DType, right: Array, right_type: DType) -> float:
-    """NaN if only one side of a pair is NaN."""
+    """The largest absolute difference between two flat arrays. NaN if only one side of a pair is NaN."""
     largest = 0.0
     for start in range(0, len(left), MOST_ELEMENTS):
         a = _to_float64(arrays, left[start : start + MOST_ELEMENTS], left_type)
@@ -59,7 +62,7 @@ def largest_difference(arrays: Arrays, left: Array, left_type: DType, right: Arr
 
 
 def _to_float64(arrays: Arrays, bits: Array, dtype: DType) -> Array:
-    """Types that numpy has no numbers for count as their codes."""
+    """The values as float64. Types that numpy has no numbers for count as their codes."""
     xp = arrays.xp
     if dtype in (DType.F16, DType.BF16, *FP8):
         return arrays.convert(to_float32(arrays, bits, dtype), xp.float64)
@@ -108,7 +111,7 @@ def _fp8_values(dtype: DType) -> Array:
 
 
 def _table(arrays: Arrays, old: DType, new: DType) -> Array:
-    """Every value of `old` in `new`. numpy converts fp16 one element at a time, which a look-up beats."""
+    """A look-up table of every value of `old` in `new`. It beats numpy, which converts fp16 one element at a time."""
     if (old, new) not in arrays.tables:
         arrays.tables[old, new] = _round(arrays, to_float32(arrays, every_code(arrays, old), old), new)
     return arrays.tables[old, new]

@@ -18,14 +18,14 @@ Array = Any
 
 
 class Arrays:
-    """numpy."""
+    """The array interface, on numpy."""
 
     xp: Any = np
     device = "cpu"
 
     def __init__(self) -> None:
         self.bits = {1: self.xp.int8, 2: self.xp.int16, 4: self.xp.int32, 8: self.xp.int64}
-        # Once glibc has freed a block this large, it reuses smaller ones. Before, it faults each temporary in anew.
+        # Once glibc has freed a buffer this large, it reuses smaller ones. Before, it faults each temporary in anew.
         np.empty(16 << 20, np.uint8)
         self.tables: dict[tuple[DType, DType], Array] = {}
 
@@ -56,7 +56,10 @@ class Arrays:
 
 
 class TorchArrays(Arrays):
-    """torch, on any of its devices. Transfers go through pinned buffers, which torch's host allocator reuses."""
+    """The array interface, on any of torch's devices.
+
+    Transfers go through pinned buffers, which torch's host allocator reuses.
+    """
 
     def __init__(self, device: str) -> None:
         import torch
@@ -66,7 +69,10 @@ class TorchArrays(Arrays):
         super().__init__()
 
     def own_stream(self) -> AbstractContextManager[Any]:
-        """Two workers share a GPU, each on its stream: while one transfers, the other reads or writes."""
+        """A context in which work goes to this worker's own CUDA stream.
+
+        Two workers share a GPU, each on its stream: while one transfers, the other reads or writes.
+        """
         return self.xp.cuda.stream(self.stream) if self.on_gpu else nullcontext()
 
     def upload(self, data: Buffer) -> Array:

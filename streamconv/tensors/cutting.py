@@ -9,7 +9,10 @@ LONG_RUN = 128 << 10
 
 
 def segments(tensor: Tensor) -> list[Tensor]:
-    """Cuts at the seams of the recipe. So the queries of a fused QKV are read without the keys between them."""
+    """Cuts a tensor into segments, where its recipe joins parts.
+
+    So the queries of a fused QKV are read without the keys between them.
+    """
     if isinstance(tensor, View):
         if tensor.is_contiguous:
             return [tensor]

@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class DType(Enum):
-    """The value is torch's name; the member's name is that of safetensors."""
+    """An element type. The value is torch's name; the member's name is that of safetensors."""
 
     size: int
     storage: str | None

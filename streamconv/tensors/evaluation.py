@@ -17,7 +17,7 @@ from streamconv.tensors.operation import BadValuesError, Values
 from streamconv.tensors.reading import Reader
 from streamconv.tensors.sources import Computed
 
-# A tile is gathered, summed and written while it is still in the core's cache.
+# A tile is gathered, checksummed and written while it is still in the core's cache.
 TILE = 2 << 20
 # A transposing copy touches one cache line for each column, so it takes few columns at a time. They are packed first:
 # rows that lie a multiple of 4 KiB apart compete for a few sets of the cache.
@@ -30,11 +30,11 @@ class Evaluator:
 
     @staticmethod
     def within(arrays: Arrays, budget: int, copies: Mapping[File, File] | None = None) -> "Evaluator":
-        """One that holds at most `budget` bytes of sources, stored or computed."""
+        """An Evaluator that holds at most `budget` bytes of sources, stored or computed."""
         return Evaluator(Reader(arrays, budget, copies or {}, _compute_bands))
 
     def stream(self, segment: Tensor, tile: int = TILE) -> Iterator[Buffer]:
-        """Its bytes in row-major order."""
+        """Yields the segment's bytes in row-major order, a tile at a time."""
         for part in tiles(segment, tile):
             if isinstance(part, View) and part.is_contiguous:
                 yield self.reader.bytes(part.source, part.offset, part.offset + part.nbytes)
@@ -89,7 +89,7 @@ class Evaluator:
             out[None] = self._apply(tensor, [self._operand(operand)[None] for operand in tensor.inputs])
 
     def _operand(self, tensor: Tensor) -> Array:
-        """A view is used where it lies, and what it repeats is left to broadcasting."""
+        """The array for an input of an operation. A view is not copied, and what it repeats is left to broadcasting."""
         if not isinstance(tensor, View) or tensor.end - tensor.offset > self.reader.budget or _is_transposed(tensor):
             return self.array(tensor)
         once = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))

@@ -41,7 +41,7 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         raise NotImplementedError
 
     def stored_views(self) -> "Iterator[View]":
-        """Its leaves, with a computed one replaced by those of its inputs."""
+        """Yields the leaves of the recipe, with a computed one replaced by those of its inputs."""
         for view in self.views():
             if type(view.source) is Computed:
                 for tensor in view.source.inputs:
@@ -74,7 +74,7 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         return self.narrow(axis, index * size, (index + 1) * size)
 
     def select(self, index: int) -> "Tensor":
-        """Without the first axis."""
+        """The tensor at `index` of the first axis, without that axis."""
         if not 0 <= index < self.shape[0]:
             raise IndexError(f"{index} is outside the first axis of {self.shape}")
         return self._select(index)
@@ -91,7 +91,7 @@ class Tensor(Struct, frozen=True, gc=False, tag=True):
         raise NotImplementedError
 
     def repeat(self, axis: int, times: int) -> "Tensor":
-        """Each element along `axis`, `times` times over."""
+        """Repeats each element along `axis`, `times` times."""
         return self._split(axis, 1)._broadcast(axis + 1, times)._merge(axis)
 
     def _select(self, index: int) -> "Tensor":
@@ -196,7 +196,7 @@ class View(Tensor, frozen=True, gc=False):
 
 
 class Concat(Tensor, frozen=True, gc=False):
-    """Two or more parts, none empty. Part n lies between `bounds[n]` and `bounds[n + 1]` on `axis`."""
+    """A join of two or more parts, none empty. Part n lies between `bounds[n]` and `bounds[n + 1]` on `axis`."""
 
     parts: tuple[Tensor, ...]
     axis: int
@@ -251,7 +251,7 @@ class Concat(Tensor, frozen=True, gc=False):
 
 
 class Merged(Tensor, frozen=True, gc=False):
-    """`inner` with `axis` and the next one made one, where strides cannot say that."""
+    """`inner` with `axis` and the next axis merged into one, where strides cannot express that."""
 
     inner: Tensor
     axis: int
@@ -398,7 +398,10 @@ def zeros(shape: Shape, dtype: DType) -> View:
 
 @functools.lru_cache(4096)
 def interned(shape: Shape) -> Shape:
-    """A model has many tensors and few shapes, so a shape is kept once, and what follows from it is remembered."""
+    """Returns one shared tuple for all equal shapes.
+
+    A model has many tensors and few shapes, so a shape is kept once, and what follows from it is cached.
+    """
     return shape
 
 

@@ -1,4 +1,4 @@
-"""What arithmetic is to the rest of streamconv. Each operation is a frozen dataclass, since it travels to the workers.
+"""The interfaces of arithmetic. Each operation is a frozen dataclass, since it is sent to the workers.
 
 One kernel serves numpy and torch: `arrays.xp` is the library, and arrays hold raw bits (see `arrays.py`).
 """
@@ -24,7 +24,7 @@ class BadValuesError(Exception):
 
 
 class Operation(ABC):
-    """Each element of the result depends on the same element of each input, and on nothing else."""
+    """An elementwise operation: each element of the result depends only on the same element of each input."""
 
     @abstractmethod
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
@@ -32,11 +32,11 @@ class Operation(ABC):
 
 
 class BandOperation(ABC):
-    """Its result is made in bands of whole rows, on a grid that no task or rank can move."""
+    """An operation whose result is made in bands of whole rows, on a grid that no task or rank can move."""
 
     @property
     def rows_together(self) -> int:
-        """A band has a multiple of so many rows, unless it is the last."""
+        """The number of rows that every band but the last has a multiple of."""
         return 1
 
     def inputs_of(self, inputs: "Sequence[Tensor]", rows: range) -> "Sequence[Tensor]":
@@ -45,4 +45,4 @@ class BandOperation(ABC):
 
     @abstractmethod
     def compute(self, arrays: Arrays, inputs: Sequence[Values], rows: range, dtype: DType) -> Array:
-        """The bits of those rows, from those parts, which must not be changed."""
+        """The bits of `rows` of the result, from the parts that `inputs_of` gave, which must not be changed."""

@@ -16,7 +16,7 @@ from streamconv.tensors.sources import Computed, Literal, Source
 
 # Reading across a gap this small costs less than a second read.
 SMALL_GAP = 16 << 10
-# The next columns of a transposed matrix end at most a row later, so a run is read this share further than asked.
+# The next columns of a transposed matrix end at most a row later, so a run is read 1/READ_ON further than asked.
 READ_ON = 256
 MOST_MAPS = 256  # for each task. The kernel allows a process 65,530, so further files are read plainly
 
@@ -36,7 +36,7 @@ class _Run(Struct, eq=False, gc=False):
 
 class Reader:
     def __init__(self, arrays: Arrays, budget: int, copies: Mapping[File, File], compute: Compute) -> None:
-        """`copies` maps remote files to their downloads."""
+        """Makes a reader that holds at most `budget` bytes. `copies` maps remote files to their downloads."""
         self.arrays, self.budget, self.copies, self.compute = arrays, budget, copies, compute
         self.held: dict[Source, list[_Run]] = {}
         self.maps: dict[File, Pages | None] = {}
@@ -46,7 +46,7 @@ class Reader:
         self.bytes_read = 0
 
     def hold(self, tensors: Iterable[Tensor]) -> bool:
-        """Read what `tensors` need, and let go of all else. False, and nothing read, if that is too much."""
+        """Reads what `tensors` need and releases all else. Returns False, and reads nothing, if that is over budget."""
         wanted = _runs(tensors)
         if not self.of_inputs and any(type(run.source) is Computed for run in wanted):
             self._reader_of_inputs()
@@ -80,7 +80,7 @@ class Reader:
         return run.data[start - run.start : stop - run.start]
 
     def span(self, source: Source, start: int, stop: int) -> Array:
-        """The same bytes, on the device."""
+        """The same range as `bytes` gives, as an array on the device."""
         if not (run := self._find(source, start, stop)):
             return self.arrays.upload(self.bytes(source, start, stop))
         if run.array is None:
@@ -88,7 +88,7 @@ class Reader:
         return run.array[start - run.start : stop - run.start]
 
     def finish(self) -> None:
-        """Let go, and prove that what was read was still the planned version: a map shows later writes."""
+        """Closes the reader, and checks that each mapped file is still as planned: a map shows later writes."""
         if self.of_inputs:
             self.of_inputs.finish()
         mapped = [file for file, pages in self.maps.items() if pages]
@@ -97,7 +97,7 @@ class Reader:
             local.require_unchanged(file)
 
     def close(self) -> None:
-        """Let go of every file, even if a traceback still refers to its bytes."""
+        """Releases every file, even if a traceback still refers to its bytes."""
         for pages in filter(None, self.maps.values()):
             pages.close()
         self.held, self.maps, self.last_bands = {}, {}, {}
@@ -106,7 +106,7 @@ class Reader:
             self.budget, self.of_inputs = self.budget + self.of_inputs.budget, None
 
     def _reader_of_inputs(self) -> "Reader":
-        """For the inputs of computed sources. It has a third of the budget, until the task ends."""
+        """The reader for the inputs of computed sources. It has a third of the budget, until the task ends."""
         if not self.of_inputs:
             self.of_inputs = Reader(self.arrays, self.budget // 3, self.copies, self.compute)
             self.budget -= self.of_inputs.budget
@@ -149,7 +149,10 @@ class Reader:
             run.data = memoryview(data)
 
     def _compute(self, run: _Run, source: Computed) -> None:
-        """One step mostly ends within the band that the next begins in, so each source's last band is kept."""
+        """Fills a run of a computed source.
+
+        One step mostly ends within the band that the next begins in, so each source's last band is kept.
+        """
         inputs, xp, done = self._reader_of_inputs(), self.arrays.xp, 0
         run.array = self.arrays.empty((run.stop - run.start,), DType.U8).view(xp.uint8)
         if (kept := self.last_bands.pop(source, None)) and kept.start == run.start:

@@ -60,7 +60,7 @@ class Stack(Tensor, frozen=True, gc=False):
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:
-    """Of tensors with one shape and dtype."""
+    """Stacks tensors of one shape and dtype along a new first axis."""
     first = tensors[0]
     if len(tensors) > 1 and isinstance(first, View) and first.numel:
         form = first.shape, first.strides, first.dtype

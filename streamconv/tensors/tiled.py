@@ -59,7 +59,11 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
 
 
 def _unframed(data: memoryview, size: int) -> Buffer:
-    """The size in all and of a block, then each block after its stored size. One that did not shrink is raw."""
+    """Decompresses a tile in the framing of HDF5's LZ4 filter.
+
+    It has the total size and the size of an LZ4 block, then each block after its stored size. A block that did not
+    shrink is stored raw.
+    """
     from lz4.block import LZ4BlockError, decompress
 
     total, block = struct.unpack_from(">QI", data)

@@ -1,1 +1,1 @@
-"""Changes from one Model to another that no format has a say in."""
+"""Changes from one Model to another that do not depend on the format."""

@@ -1,4 +1,4 @@
-"""--check-finite."""
+"""--check-finite: fails a job whose tensors hold a NaN or an infinity."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""--dtype."""
+"""--dtype: casts a model's weights."""
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from streamconv.tensors import DType, Tensor
 
 
 def in_dtype(model: Model, dtype: DType) -> Model:
-    """Integers stay as they are, and so does what the model keeps precise."""
+    """Casts the model's float weights to `dtype`. Integers and the model's `precise` tensors stay as they are."""
 
     def changed(name: Role | str, tensor: Tensor) -> Tensor:
         return cast(tensor, dtype) if tensor.dtype.is_float and name not in model.precise else tensor

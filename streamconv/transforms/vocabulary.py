@@ -16,7 +16,7 @@ SEEDS = {EMBEDDING: 0, HEAD: 1}
 
 
 def with_vocab_rows(model: Model, rows: int, ledger: Ledger) -> Model:
-    """Trimmed, or padded with zeros."""
+    """Trims the embedding and the head to `rows`, or pads them with zeros."""
 
     def resize(role: Role, tensor: Tensor) -> Tensor:
         if rows < tensor.shape[0]:
@@ -29,7 +29,7 @@ def with_vocab_rows(model: Model, rows: int, ledger: Ledger) -> Model:
 
 
 def with_extra_tokens(model: Model, count: int, ledger: Ledger) -> Model:
-    """The new rows follow the last token, over the padding if there is any."""
+    """Adds `count` tokens with random rows, which follow the last token, over the padding if there is any."""
     vocab = model.arch.vocab
 
     def extend(role: Role, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ STAND_IN = "STREAMCONV_GPU_STAND_IN"
 
 
 def visible_gpus() -> list[str]:
-    """torch's names for them. In a Ray actor that is the one GPU that Ray assigned."""
+    """torch's names for the visible GPUs. In a Ray actor that is the one GPU that Ray assigned."""
     if STAND_IN in os.environ:
         return [os.environ[STAND_IN]]
     try:

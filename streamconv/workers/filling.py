@@ -1,4 +1,4 @@
-"""One window of an output file while it is written and summed."""
+"""One window of an output file while it is written and checksummed."""
 
 from bisect import bisect_right
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ Piece = tuple[int, Tensor]  # a segment, after the index of its extent in the wi
 
 
 class Filler:
-    """Without a draft, the window is only summed."""
+    """Writes and checksums one window. Without a draft, the window is only checksummed."""
 
     def __init__(self, window: Window, writers: ExitStack) -> None:
         self.window = window
@@ -61,7 +61,10 @@ class Filler:
         return pieces
 
     def advance(self, evaluator: Evaluator, pieces: list[Piece], tile: int) -> None:
-        """Small buffers are written together, since each call hands the interpreter's lock to another thread."""
+        """Evaluates, checksums and writes the next segments of the window.
+
+        Small buffers are written together, since each call hands the interpreter's lock to another thread.
+        """
         _being_written.add(self.window.draft)
         extents, crcs, batch, size = self.window.extents, self.crcs, [], 0
         try:

@@ -26,9 +26,10 @@ LASTING_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.E
 
 
 class Done(Struct, frozen=True, omit_defaults=True):
-    """A fill gives, for each window, its receipts and a CRC for each extent's share of it.
+    """The result of a task.
 
-    A compare gives the failed checks, and their gaps. `by_node` has the bytes that each Ray node wrote.
+    A fill gives, for each window, its receipts and a CRC for each extent's share of it. A compare gives the failed
+    checks, and their largest differences. `by_node` has the bytes that each Ray node wrote.
     """
 
     crcs: list[list[int]] = []
@@ -46,7 +47,10 @@ class Allowance(Struct, frozen=True):
 
     @staticmethod
     def among(workers: int, memory: int) -> "Allowance":
-        """The workers of a process share five eighths of its spare descriptors. Each also reads a file or two."""
+        """The allowance of each of `workers` workers in this process.
+
+        The workers of a process share five eighths of its spare descriptors. Each also reads a file or two.
+        """
         share = ulimits.spare_descriptors() * 5 // 8 // workers
         return Allowance(memory, min(max(share - 2, 1), MOST_OPEN_FILES))
 
@@ -57,7 +61,7 @@ class StoppedError(Exception):
 
 class Worker:
     def __init__(self, allowance: Allowance, device: str | None, copies: dict[File, File], stop: Event) -> None:
-        """`device` is torch's name for it, or None for numpy."""
+        """Makes a worker on `device`, which is torch's name for it, or None for numpy."""
         memory, self.open_files = allowance.memory, allowance.open_files
         self.arrays = TorchArrays(device) if device else Arrays()
         self.evaluator = Evaluator.within(self.arrays, memory * 3 // 4, copies)
@@ -99,7 +103,10 @@ class Worker:
         return replace(window, earlier_crcs=dict(zip(summed.offsets, summed.crcs, strict=True)))
 
     def _fill(self, windows: list[Window]) -> list[Filler]:
-        """Siblings advance together, a step at a time, so that the source rows that they share are read once."""
+        """Fills these windows, and syncs or uploads them.
+
+        Siblings advance together, a step at a time, so that the source rows that they share are read once.
+        """
         step = max(self.step // len(windows) // ALIGNMENT, 1) * ALIGNMENT
         with ExitStack() as writers:
             fillers = [Filler(window, writers) for window in windows]
@@ -110,7 +117,10 @@ class Worker:
         return fillers
 
     def _advance(self, pieces: dict[Filler, list[Piece]]) -> None:
-        """If the source is too much to hold, as two transposed matrices may be, they go one piece at a time."""
+        """Advances each filler by its pieces.
+
+        If their source is too much to hold, as two transposed matrices may be, they go one piece at a time.
+        """
         tile = self._hold([tensor for some in pieces.values() for _, tensor in some])
         if tile is None and any(len(some) > 1 for some in pieces.values()):
             for row in zip_longest(*pieces.values()):
@@ -138,14 +148,17 @@ class Worker:
         return math.inf if math.isnan(largest) else largest
 
     def _hold(self, tensors: list[Tensor]) -> int | None:
-        """The tile size, if their source is held. Else it is read anew for each tile, which should then be large."""
+        """Tries to hold the source of `tensors` in memory. Returns the tile size if it fits, and else None.
+
+        A source that is not held is read anew for each tile, which should then be large.
+        """
         if self.stop.is_set():
             raise StoppedError
         return self.tile if self.reader.hold(tensors) else None
 
 
 def _source_address(window: Window) -> tuple[str, int]:
-    """Of the first stored bytes that it needs."""
+    """The URL and offset of the first stored bytes that the window needs."""
     views = (view for extent in window.extents for view in extent.tensor.stored_views())
     return next(((view.file.url, view.offset) for view in views if view.file), ("", 0))
 

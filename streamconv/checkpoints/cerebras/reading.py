@@ -25,7 +25,7 @@ OLDER_NAMES = ("relative_pe_helper.slopes", "embedding_layer.position_embeddings
 
 
 class Params(Struct, frozen=True):
-    """The whole YAML, which another release keeps."""
+    """The source's whole YAML, which is kept when converting to another Cerebras release."""
 
     document: dict[str, Any]
 
@@ -81,7 +81,7 @@ def _tensors(file: File, ledger: Ledger) -> dict[str, Tensor]:
 
 
 def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, needs: Needs) -> dict[str, Any] | None:
-    """The config that travelled with the weights, if it still holds; or else one made from the YAML."""
+    """The config.json beside the weights, which must agree with the YAML; or else a config made from the YAML."""
     if (config := companions.read_config(checkpoint)) is not None:
         other = MPT.dialect.read({**flattened(MPT.config(arch)), **flattened(config)}, CONFIG)
         if fields := arch.differences(other):

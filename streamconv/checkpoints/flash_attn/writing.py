@@ -73,7 +73,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         ledger.notes.append("layerdrop, which only training uses, has no counterpart in flash-attn.")
     config: dict[str, Any] = {"model_type": "gpt2"} | FLASH.write(model.arch) | {"pad_vocab_size_multiple": multiple}
     config |= {new: source[old] for old, new in CARRIED.items() if old in source}
-    config |= {"fused_bias_fc": True} if tp > 1 else {}  # its parallel layers insist
+    config |= {"fused_bias_fc": True} if tp > 1 else {}  # its parallel layers require this
     stored_tensors = bind(RULES, model.arch.having(vocab=rows), "flash-attn")
     ranks = [_state_dict(model, stored_tensors, rank, tp) for rank in range(tp)]
     if job.config_only:
@@ -106,7 +106,10 @@ def _require_divisible(arch: Architecture, rows: int, tp: int, job: Job) -> None
 
 
 def _state_dict(model: Model, stored_tensors: list[StoredTensor], rank: int, tp: int) -> dict[str, Tensor]:
-    """One rank's. Attention is cut by whole heads, the odd ones going to the first ranks, and fused on each rank."""
+    """Returns the state dict of one TP rank.
+
+    Attention is cut by whole heads, the remainder going to the first ranks, and fused on each rank.
+    """
     share, odd = divmod(model.arch.heads, tp)
     first, last = ((n * share + min(n, odd)) * model.arch.head_dim for n in (rank, rank + 1))
     tensors = {}

@@ -23,14 +23,14 @@ FORMATS = (
 
 
 def detect(folder: Folder, named: str, job: Job) -> Checkpoint | None:
-    """A file that the user names may have any name."""
+    """Returns the Hugging Face checkpoint in `folder`, if any. A file that the user names may have any name."""
     if named or (job.config_only and CONFIG in folder.files):
         return of_files("hf", ENDINGS, folder, named, job)
     return in_one_folder("hf", ENDINGS, folder, named, job)
 
 
 def refuse_adapter(folder: Folder, named: str, job: Job) -> None:
-    """Whatever weights lie beside an adapter would lack it."""
+    """Refuses a LoRA adapter: any weights beside it do not have it merged in."""
     names = [named] if named else list(folder.files)
     if "adapter_config.json" in folder.files and any(name.startswith("adapter_model.") for name in names):
         whole = [name for name in names if name.startswith(("model", "pytorch_model")) and name.endswith(ENDINGS)]

@@ -11,7 +11,10 @@ from streamconv.tensors import View
 
 
 def unchecked(model: Model, ledger: Ledger) -> Model:
-    """Of no known family. Whatever is wider than most of it was kept so on purpose."""
+    """Carries every tensor of a model of no known family, by name.
+
+    A tensor with a wider dtype than most of the model was kept so on purpose, and is marked as precise.
+    """
     carried = ledger.inventory.take_rest()
     ledger.inventory.close(CONFIG)
     if not carried and not ledger.inventory.is_incomplete and model.config is None:
@@ -23,7 +26,7 @@ def unchecked(model: Model, ledger: Ledger) -> Model:
 
 
 def checked(naming: Naming, ledger: Ledger) -> Model:
-    """The tensors are checked against the config, and those that it does not know are carried too."""
+    """Carries every tensor by name, after checking those that the config describes. Others are carried too."""
     inventory, arch, order = ledger.inventory, naming.model.arch, list(ledger.inventory.unclaimed)
     carried, names, examples = {}, {}, {}
     for stored in naming.stored:

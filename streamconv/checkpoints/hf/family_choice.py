@@ -15,7 +15,7 @@ from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.settings import describe
 
-# Where a user's own family ranks among those that ship: behind the first release's, and before any that came later.
+# A user's own family ranks after the families of the first release, and before any that came later.
 USERS_RANK = (0, 1, math.inf)
 
 
@@ -47,7 +47,9 @@ def required(config: dict[str, Any] | None, job: Job) -> Family:
 
 
 def of_architecture(arch: Architecture, job: Job, ledger: Ledger) -> Family:
-    """Of the families that fit, the one that shipped first: adding a family never changes what a job does.
+    """Chooses the Hugging Face family for an architecture that has no config.
+
+    Of the families that fit, the one that shipped first wins, so adding a family never changes what a job does.
 
     A variant that fits only by leaving out what sets it apart (Mistral without a window) gives way to its parent.
     """
@@ -82,7 +84,7 @@ def of_architecture(arch: Architecture, job: Job, ledger: Ledger) -> Family:
 
 
 def _rank(family: Family) -> tuple[float, ...]:
-    """A user's family that takes the place of one that ships has its rank."""
+    """The family's precedence, lowest first. A user's family that replaces a shipped one has that one's."""
     shipped = FAMILIES.get(family.model_type)
     return shipped.since if shipped and shipped.since else USERS_RANK
 
@@ -106,7 +108,10 @@ def _own(job: Job) -> dict[str, Family]:
 
 @functools.lru_cache(8)
 def _run(path: Path, code: bytes) -> list[Family]:
-    """The user's own code, which runs once for as long as it is unchanged, so that its classes stay the same."""
+    """Runs a --family file and returns the families that it defines.
+
+    It runs once for as long as it is unchanged, so that its classes stay the same.
+    """
     values = runpy.run_path(str(path)).values()
     return [value for value in values if isinstance(value, Family) and value is not FAMILIES.get(value.model_type)]
 

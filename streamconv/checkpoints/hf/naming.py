@@ -12,7 +12,10 @@ from streamconv.tensors import DType, Tensor
 
 
 class Naming:
-    """`model` has the architecture and the config that the stored tensors bear out, and no tensor yet."""
+    """Maps the names in a Hugging Face checkpoint to roles.
+
+    `model` has the architecture and the config that match the stored tensors, and no tensor yet.
+    """
 
     def __init__(self, model: Model, family: Family, ledger: Ledger) -> None:
         self.family, self.inventory = family, ledger.inventory
@@ -51,7 +54,10 @@ class Naming:
         return role is not None and StoredTensor(rule, (role,), ()).name(expert=0) in self.inventory.stored_names
 
     def _without_absent_predictions(self, model: Model, ledger: Ledger) -> Model:
-        """transformers saves none of these layers and still announces them; and --drop may take them."""
+        """Returns the model without the multi-token prediction layers that have no tensors.
+
+        transformers saves none of these layers, yet its config counts them; and --drop may remove them.
+        """
         arch, count, names = model.arch, model.arch.prediction_layers, self.inventory.unclaimed
         layers = f"{self.base}{self.family.layers}"
         while count and not any(name.startswith(f"{layers}.{arch.layers + count - 1}.") for name in names):

@@ -35,7 +35,10 @@ def scheme(config: dict[str, Any] | None, ledger: Ledger) -> str | None:
 
 
 def without_scheme(config: dict[str, Any] | None, ledger: Ledger) -> dict[str, Any] | None:
-    """For plain weights under the config of a quantised release, as after training from one."""
+    """Returns the config without its quantization_config.
+
+    This is for plain weights under the config of a quantised release, as after training from one.
+    """
     if not config or KEY not in config:
         return config
     ledger.notes.append(f"The weights are not quantised, so the config's {KEY} is left out.")

@@ -75,7 +75,10 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
 
 
 def _is_as_the_family_says(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
-    """False for another head, a quantised form or an exotic setting. Such a model is copied, as one of no family is."""
+    """Whether the family describes this checkpoint.
+
+    False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family.
+    """
     try:
         family.dialect.read(family.complete_config(config, ledger.inventory.stored_names), CONFIG)
     except RefusedError:

@@ -108,7 +108,7 @@ def _weight_map(file: File) -> dict[str, set[str]]:
 
 
 def _unlisted_siblings(checkpoint: Checkpoint, listed: set[str]) -> list[str]:
-    """Files such as model-00003-of-00003 beside listed ones of the same count."""
+    """The files that the index omits, though they are numbered in a series that it lists (model-00003-of-00003)."""
 
     def series(name: str) -> str:
         return re.sub(r"\d+(?=-of-\d)", "#", name)

@@ -106,7 +106,7 @@ def _config(file: File) -> dict[str, Any]:
 
 
 def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, Shape]]:
-    """The original's name, transformers' name, and the shape."""
+    """Yields each tensor's name in the original, its name in transformers, and its shape."""
     width, shared, inner, ema, ffn, positions = (config[key] for key in SIZES)
     vocab = config["vocab_size"]
     renamed: dict[str, tuple[str, Shape]] = {

@@ -10,7 +10,7 @@ PARAMETER_ALIGNMENT = 64
 
 
 class Parameter(NamedTuple):
-    """One that a rank trains. `order` sorts those of a virtual stage as `named_parameters()` gives them.
+    """A parameter that a rank trains. `order` sorts those of a virtual stage as `named_parameters()` gives them.
 
     `is_shared`: an embedding that two stages hold, which has a bucket to itself.
     """
@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 
 
 def bucket_sizes(parameters: Sequence[Parameter], limit: int | None) -> list[int]:
-    """As Megatron would fill them, for the form that does not record where they end."""
+    """The size of each bucket as Megatron would fill it, for the form that does not record where buckets end."""
     sizes = [0]
     for parameter in reversed(parameters):
         sizes[-1] = _aligned(sizes[-1])
@@ -37,7 +37,10 @@ def bucket_sizes(parameters: Sequence[Parameter], limit: int | None) -> list[int
 
 
 def unpack(parameters: Sequence[Parameter], buckets: Sequence[Tensor]) -> Iterator[tuple[Parameter, Tensor]]:
-    """Raises ValueError unless the parameters, last first, fill the buckets exactly."""
+    """Yields each parameter with its slice of the buckets.
+
+    Raises ValueError unless the parameters, last first, fill the buckets exactly.
+    """
     waiting = list(parameters)
     for bucket in buckets:
         end = 0

@@ -54,7 +54,7 @@ PLAIN_BUILDERS = (
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
-    """Data that any Megatron loads, and that runs nothing when it does."""
+    """Whether `value` is plain data, which any Megatron loads without running code."""
     if isinstance(value, Global):
         return value.module == "torch" and any(value.name == dtype.value for dtype in DType)
     if type(value) in (list, tuple, dict):
@@ -149,7 +149,10 @@ def _with_new_names(args: Args) -> Args:
 
 
 def _run_config(file: File, is_vouched_for: bool) -> Args:
-    """As args. Megatron-LM nests the transformer's settings within the model's; Bridge has them side by side."""
+    """Reads run_config.yaml as Megatron args.
+
+    Megatron-LM nests the transformer's settings within the model's; Bridge has them side by side.
+    """
     document = read_yaml(file)
     with parsing(file, "Megatron run config"):
         builder = document["model"].get("_target_", "GPTModelConfig").rpartition(".")[2]

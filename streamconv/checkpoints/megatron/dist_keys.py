@@ -15,7 +15,11 @@ COMMON = "common.pt"
 
 
 class DistKey(NamedTuple):
-    """`spellings` are keys that each hold the tensor. If they hold it for `layers` layers, this is the role's own."""
+    """The key of a stored tensor in torch_dist.
+
+    `spellings` are keys that each hold the tensor. If `layers` is not 0, a key stacks that many layers, and this
+    DistKey stands for the layer of its role.
+    """
 
     stored: StoredTensor
     spellings: tuple[str, ...]
@@ -27,12 +31,15 @@ class DistKey(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """Of all that a key holds."""
+        """The shape of all that the key holds, with the axes of layers and experts."""
         return self.leading_axes + self.stored.shape
 
 
 def dist_keys(arch: Architecture, stacks_layers: bool) -> Iterator[DistKey]:
-    """Each key, spelt first as Transformer Engine asks for it. For a few norms the local layers ask for another."""
+    """Yields the key of each stored tensor.
+
+    The first spelling is Transformer Engine's. For a few norms the local layers ask for another.
+    """
     te = Layout(experts="stacked")
     local = {named.stored.role: named.stored for named in names.core(arch, replace(te, megatron_impl="local"))}
     has_te_keys = all(block.HAS_TE_KEYS_WHEN_LOCAL for block in arch.used)

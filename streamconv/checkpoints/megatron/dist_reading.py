@@ -58,7 +58,7 @@ class DistFiles:
         return arch, _layout(args, arch.layers), tensors
 
     def gather(self, arch: Architecture, fetch: Callable[[DistKey], Tensor | None]) -> dict[Role, Tensor]:
-        """`fetch` gives all that a key holds, or None to leave it out."""
+        """Returns the tensors by role. `fetch` gives all that a key holds, or None to leave it out."""
         whole: dict[str, Tensor | None] = {}
         tensors: dict[Role, Tensor] = {}
         for key in dist_keys(arch.having(vocab=self.vocab_rows), self.stacks_layers):
@@ -78,7 +78,7 @@ class DistFiles:
 
 
 def _layout(args: Args, layers: int) -> Layout:
-    """With the layers of each stage, if the args tell them."""
+    """The layout in the args, with the layers of each stage if the args tell them."""
     layout = Layout.from_args(args)
     if args.get("pipeline_model_parallel_layout"):
         return layout

@@ -35,7 +35,7 @@ SWITCHED_OFF = {
 }
 PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several
 TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
-# What a source run set of these goes on, though no other format has them.
+# These are carried over from a Megatron source's run, though no other format has them.
 OF_THE_RUN: tuple[str, ...] = ("fp32_residual_connection", "moe_router_load_balancing_type", "moe_z_loss_coeff")
 OF_THE_RUN += ("moe_router_bias_update_rate", "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity")
 OF_THE_RUN += ("moe_token_drop_policy", "moe_input_jitter_eps")
@@ -87,7 +87,7 @@ def files(model: Model, args: Args, own: Args) -> tuple[list[OutputFile], str]:
 
 
 def _run_settings(model: Model, args: Args) -> Args:
-    """What Megatron will not start without, or will not train this model without."""
+    """The settings that Megatron needs in order to start, and to train this model."""
     arch = model.arch
     settings: Args = {key: args[key] for key in OF_THE_RUN if key in args} | {
         "seq_length": args.get("seq_length") or min(arch.max_positions, 4096),

@@ -31,7 +31,10 @@ class Rank(NamedTuple):
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """Its fields are named as the options. `stage_layers` counts those of each virtual stage, in their order."""
+    """Megatron's parallel sizes and layer implementation. The fields are named as the options.
+
+    `stage_layers` counts the layers of each virtual stage, in their order.
+    """
 
     tp: int = 1
     pp: int = 1
@@ -74,7 +77,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return {name: value for name, value in asdict(self).items() if name in shown or value != usual[name]}
 
     def ranks(self) -> list[Rank]:
-        """Those that save a file. Megatron numbers TP first for dense layers, and ETP then EP for experts."""
+        """The ranks that save a file. Megatron numbers TP first for dense layers, and ETP then EP for experts."""
         world = range(lcm(self.tp, self.etp * self.ep))
         pairs = sorted({(n % self.tp, n // self.etp % self.ep) for n in world})
         return [Rank(tp, pp, ep) for pp in range(self.pp) for tp, ep in pairs]
@@ -91,7 +94,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return [(stage, number) for stage, count in enumerate(self.stage_layers) for number in range(count)]
 
     def with_stage_layers(self, counts: tuple[int, ...]) -> "Layout":
-        """The stages as they were found, with the options that give them where there are any."""
+        """A copy with these layer counts, and if they are uneven, the first and last stage options that give them."""
         stages = [sum(counts[stage :: self.pp]) for stage in range(self.pp)]
         first, last = (stages[end] if len(set(stages)) > 1 else 0 for end in (0, -1))
         return replace(self, stage_layers=counts, first_stage_layers=first or None, last_stage_layers=last or None)

@@ -1,4 +1,4 @@
-"""Telling by Adam's masters that a file of a torch_dist checkpoint is from another save.
+"""Detects a torch_dist file that is from another save, by comparing weights with Adam's fp32 masters.
 
 Each master, rounded, is its weight. Where the two lie in different files, a sample shows whether those are of one save.
 """
@@ -18,7 +18,7 @@ from streamconv.tensors.arrays import Arrays
 
 MATRICES_OF_A_FILE, SAMPLES_OF_A_FILE = 12, 6
 LONGEST, SHORTEST = 2048, 8  # elements in a sample
-GOLDEN = 0.6180339887  # steps of this share of a range spread evenly over it, however many there are
+GOLDEN = 0.6180339887  # the golden ratio: any number of steps of this fraction spread evenly over a range
 
 
 class Sample(NamedTuple):
@@ -31,14 +31,17 @@ class Sample(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """`agreeing` are the files that other files vouch for."""
+    """The result of comparing samples. `agreeing` are the files whose samples match those in other files."""
 
     agreeing: set[File]
     problems: list[str]
 
 
 def compare(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> Finding | None:
-    """None if these masters prove nothing: they differ from weights of their own file, or from all."""
+    """Compares samples of the weights with their masters, to find files from another save.
+
+    Returns None if these masters prove nothing: they differ from weights of their own file, or from all weights.
+    """
     samples = _chosen(weights, masters)
     data = read_many([(view.file, view.offset, view.end) for sample in samples for view in sample if view.file])
     arrays, agree, differ = Arrays(), Counter[File](), Counter[File]()
@@ -64,7 +67,10 @@ def compare(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> F
 
 
 def _chosen(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> list[Sample]:
-    """A few for each file, from different matrices. Those within one file only show that the mapping is right."""
+    """Chooses a few samples for each file, from different matrices.
+
+    Samples within one file only show that the mapping is right.
+    """
     roles_of: dict[File | None, dict[Role, None]] = defaultdict(dict)
     for role, weight in weights.items():
         master = masters.get(role)
@@ -86,7 +92,7 @@ def _chosen(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> l
 
 
 def _elements(tensor: Tensor, start: int, length: int) -> Tensor:
-    """So many from that flat position on, but within one matrix."""
+    """Up to `length` elements from the flat position `start` on, all within one matrix."""
     while len(tensor.shape) > 2:
         index, start = divmod(start, tensor.numel // tensor.shape[0])
         tensor = tensor.select(index)
@@ -94,7 +100,7 @@ def _elements(tensor: Tensor, start: int, length: int) -> Tensor:
 
 
 def _spread(weight: Tensor, master: Tensor) -> Iterator[Sample]:
-    """About two for each stored chunk, over the rows and the columns."""
+    """Yields about two samples for each stored chunk, spread over the rows and the columns."""
     count = min(2 * max(len(list(side.views())) for side in (weight, master)), 128)
     rows, width = weight.numel // weight.shape[-1], weight.shape[-1]
     for n in range(count):

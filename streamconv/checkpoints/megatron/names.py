@@ -43,7 +43,7 @@ def core(arch: Architecture, layout: Layout) -> list[Named]:
 
 
 def legacy(arch: Architecture, layout: Layout, version: float) -> list[Named]:
-    """A slash is a level of nesting."""
+    """The stored tensors of Megatron's legacy GPT model. A slash in a name is a level of nesting."""
     # A rank's rows are [3, head, dim] in version 0, [head, dim, 3] in 1.0, and [head, 3, dim] since.
     groups = layout.tp if version < 1 else arch.heads * arch.head_dim if version < 2 else arch.kv_heads
     rules = [
@@ -63,7 +63,7 @@ def legacy(arch: Architecture, layout: Layout, version: float) -> list[Named]:
 
 
 def prediction_prefixes(role: Role, arch: Architecture) -> list[str]:
-    """Empty for a role that is no part of a prediction layer."""
+    """The prefixes that a prediction layer's role may be stored under. Empty for any other role."""
     if role.layer is None or role.layer < arch.layers:
         return []
     prefix = f"mtp.layers.{role.layer - arch.layers}."
@@ -71,7 +71,7 @@ def prediction_prefixes(role: Role, arch: Architecture) -> list[str]:
 
 
 def extra_states(stored: StoredTensor, name: str, is_te: bool) -> list[str]:
-    """The name of the `_extra_state` that goes with this tensor, if any. Linears have one, and so have TE's norms."""
+    """The name of the `_extra_state` that goes with this tensor, if any. Linears and TE's norms have one."""
     module, _, param = name.rpartition(".")
     has_one = "linear_" in module or module.endswith("eh_proj") or (is_te and "norm" in module)
     return (

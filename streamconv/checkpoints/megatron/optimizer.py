@@ -34,14 +34,17 @@ Local = dict[str, dict[tuple[Rank, str, str], Tensor]]
 
 
 def chained(saved: Any) -> list[Any]:
-    """The dense optimizer's part, and the experts' if they have one of their own."""
+    """Splits saved state into the dense optimizer's, and the experts' if they have an optimizer of their own."""
     if isinstance(saved, dict) and 0 in saved and set(saved) <= {0, 1}:
         return [saved[n] for n in sorted(saved)]
     return saved if isinstance(saved, list) else [saved]
 
 
 def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
-    """The state, and each optimizer's small state. Raises ValueError, or a lookup error, if the state does not fit."""
+    """Reads the optimizer's tensors from rank files, and each optimizer's small state.
+
+    Raises ValueError, or a lookup error, if the state does not fit.
+    """
     placement, local = saved.placement, defaultdict[str, Any](dict)
     expected = _parameters(placement)
     for rank in saved.layout.ranks():
@@ -134,7 +137,10 @@ def _parameters(placement: Placement) -> dict[Rank, list[Parameter]]:
 
 
 def _creation_order(named: Named, name: str, expert: int, layout: Layout) -> tuple[int, ...]:
-    """Megatron creates the embedding, the decoder with its last norm, the prediction layers, and then the head."""
+    """A sort key that puts parameters in the order in which Megatron creates them.
+
+    Megatron creates the embedding, the decoder with its last norm, the prediction layers, and then the head.
+    """
     stored = named.stored
     if named.position == Position.BEFORE_LAYERS and not name.startswith("output_layer."):
         section = 0
@@ -149,7 +155,7 @@ def _creation_order(named: Named, name: str, expert: int, layout: Layout) -> tup
 
 
 def _by_virtual_stage(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
-    """Those of each buffer: there is one for each virtual stage."""
+    """Groups the parameters by buffer: there is one for each virtual stage."""
     stages = defaultdict(list)
     for parameter in parameters:
         stages[parameter.model].append(parameter)
@@ -159,7 +165,10 @@ def _by_virtual_stage(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
 def _coalesced(
     parameters: Sequence[Parameter], saved: dict[Any, Any], rank: Rank, all_on_rank: Sequence[Parameter], args: Args
 ) -> Iterator[tuple[str, Parameter, Tensor]]:
-    """The state in distrib_optim.pt, with a buffer's buckets end to end. Only the first stage's has several."""
+    """Yields the state in distrib_optim.pt, where a buffer's buckets lie end to end.
+
+    Only the first stage's buffer has several buckets.
+    """
     limit = None
     if args.get("overlap_grad_reduce") and not rank.pp:
         limit = args.get("ddp_bucket_size") or max(40_000_000, 1_000_000 * args.get("data_parallel_size", 1))

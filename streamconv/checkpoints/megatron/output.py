@@ -35,7 +35,10 @@ def run_of(model: Model) -> Run | None:
 
 
 def layout_for(model: Model, job: Job, ledger: Ledger, inherited: Layout | None = None) -> Layout:
-    """Refuses a model or a layout that Megatron cannot have. `inherited` stands in for a source run's layout."""
+    """Chooses the output's layout, and refuses a model or a layout that Megatron cannot have.
+
+    `inherited` stands in for a source run's layout.
+    """
     arch, run = model.arch, run_of(model)
     with ledger.gathering():
         family = family_choice.of_config(model.config, job)
@@ -47,7 +50,10 @@ def layout_for(model: Model, job: Job, ledger: Ledger, inherited: Layout | None 
 
 
 class Output:
-    """`own_args` describe the output, and are its flags too. `args` has those of the source's run as well."""
+    """The args and the files that every Megatron writer needs.
+
+    `own_args` describe the output, and are its flags too. `args` has those of the source's run as well.
+    """
 
     def __init__(
         self, model: Model, layout: Layout, job: Job, ledger: Ledger, ckpt_format: str, more: Args | None = None
@@ -82,7 +88,10 @@ class Output:
         return Written([*weights, *beside, *launch_files, tracker], TRACKER, shown, advice)
 
     def _padded_vocab(self, job: Job) -> int:
-        """A run's padding rows were trained with the rest, so their number stays unless the ranks cannot share it."""
+        """The number of vocabulary rows in the output, padding included.
+
+        A run's padding rows were trained with the rest, so their number stays unless the ranks cannot share it.
+        """
         layout, rows = self.layout, self.model.vocab_rows
         if self.run:
             pinned = self.run.args.get("padded_vocab_size")  # torch_dist may store fewer rows than its run had

@@ -32,7 +32,7 @@ Fetch = Callable[[StoredTensor, list[RankKey]], Tensor | None]
 
 
 class Placement:
-    """`arch.vocab` counts the stored rows, padding included."""
+    """Maps stored tensors to ranks and names. `arch.vocab` counts the stored rows, padding included."""
 
     def __init__(self, arch: Architecture, layout: Layout, legacy_version: float | None = None) -> None:
         if layout.tp % layout.etp and arch.has_experts:
@@ -58,7 +58,7 @@ class Placement:
         return tuple(size // parts if axis == split else size for axis, size in enumerate(stored.shape))
 
     def keys(self, named: Named) -> list[list[RankKey]]:
-        """A list for each expert, or just one."""
+        """Where a stored tensor's parts are saved: a list for each expert, or just one list."""
         stored, layout = named.stored, self.layout
         parts, found = self.parts(stored), []
         homes = [(stage % layout.pp, layout.model_key(stage), name) for stage, name in self._homes(named)]
@@ -105,7 +105,7 @@ class Placement:
         return [whole.part(_axis(stored), part, count) for part in range(count)]
 
     def _homes(self, named: Named) -> list[tuple[int, str]]:
-        """The virtual stages that hold it, and its name in each."""
+        """The virtual stages that hold a tensor, and its name in each."""
         role, name, last = named.stored.role, named.stored.name(), len(self.layout.stage_layers) - 1
         if prefixes := names.prediction_prefixes(role, self.arch):
             return [(last, prefix + name) for prefix in prefixes]
@@ -123,6 +123,6 @@ class Placement:
 
 
 def _axis(stored: StoredTensor) -> int:
-    """The one that TP cuts, with the experts' axis counted."""
+    """The axis that TP cuts, counting the leading axis of experts."""
     axis = stored.split_axis or 0
     return axis + 1 if stored.experts else axis

@@ -23,7 +23,7 @@ from streamconv.tensors import Tensor, View
 
 DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
 EMBEDDINGS = ("embedding.word_embeddings.weight", names.LEGACY + "embedding/word_embeddings/weight")
-PAI_HEAD = "lm_head/weight"  # Pai's converter puts the head on the first stage as well, where its model never looks
+PAI_HEAD = "lm_head/weight"  # Pai's converter also puts the head on the first stage, where it is unused
 
 
 class RankFiles:
@@ -179,7 +179,10 @@ def _is_old_grouped(name: str) -> bool:
 
 
 def _ungrouped(model: dict[str, View], experts: int, hidden: int) -> dict[str, View]:
-    """GroupedMLP, last in megatron-core 0.16, keeps a rank's experts end to end, each as (inputs, outputs)."""
+    """Splits GroupedMLP's weights into a tensor for each expert.
+
+    GroupedMLP, last in megatron-core 0.16, keeps a rank's experts end to end, each as (inputs, outputs).
+    """
     found = {}
     for name, tensor in model.items():
         if _is_old_grouped(name) and experts and tensor.is_contiguous and tensor.numel % (experts * hidden) == 0:

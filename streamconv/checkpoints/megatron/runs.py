@@ -25,11 +25,14 @@ class Run(Struct, frozen=True):
     layout: Layout
     iteration: int | None
     progress: Progress | None
-    knows_vocab: bool  # or the padding counts as tokens
+    knows_vocab: bool  # if not, the padding counts as tokens
 
 
 def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger: Ledger) -> dict[str, Any]:
-    """The small state for that layout. Experts have an optimizer of their own if their ranks are not the dense ones."""
+    """The training state besides the tensors, as Megatron expects it at this layout.
+
+    Experts have an optimizer of their own if their ranks are not the dense ones.
+    """
     parts = progress.optimizers[:1]
     if arch.has_experts and (layout.ep > 1 or layout.etp != layout.tp):
         parts = (
@@ -51,7 +54,7 @@ def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger:
 
 
 def _for_experts(dense: dict[str, Any], arch: Architecture) -> dict[str, Any]:
-    """The groups that the experts' parameters were in."""
+    """Derives the experts' optimizer from the dense one, with the groups that the experts' parameters were in."""
     inner = dense.get("optimizer", dense)
     groups = [
         group

@@ -1,4 +1,4 @@
-"""How Megatron's `args` spell the settings that all models have. Each block adds its own, and may respell these."""
+"""How Megatron's `args` spell the settings that all models have. Each block adds its own, and may override these."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -39,7 +39,7 @@ def dialect_for(arch: Architecture) -> Dialect:
 
 
 def dialect_of(args: Config, own_kinds: Kinds) -> Dialect:
-    """The one that these args are written in."""
+    """The dialect that these args are written in."""
     kinds = (*shipped_kinds(), *own_kinds)
     return _dialect(kinds, [kind for kind in kinds if kind.is_in_args(args)])
 
@@ -59,7 +59,10 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
 
 
 def _read_activation(args: Config, fields: Fields) -> str:
-    """GELU is the tanh approximation where the fused bias-GELU kernel runs, which is on by default."""
+    """The name of the activation that the args select.
+
+    GELU is the tanh approximation where the fused bias-GELU kernel runs, which is on by default.
+    """
     flagged = {"swiglu": "silu", "squared_relu": "squared_relu", "quick_geglu": "quick_gelu"}
     gelu = (
         "gelu_tanh" if args.get("openai_gelu") or (args.get("bias_gelu_fusion", True) and fields.mlp_bias) else "gelu"

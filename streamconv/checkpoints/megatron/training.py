@@ -1,4 +1,4 @@
-"""What becomes of a run's training state: carried to torch_dist, proved on the way, or left behind in so many words."""
+"""A run's training state: it is carried to torch_dist and checked on the way, or left behind with a note."""
 
 from contextlib import suppress
 from typing import Any
@@ -93,7 +93,10 @@ def read(
 def require_one_save(
     saved: DistFiles, arch: Architecture, layout: Layout, weights: dict[Role, Tensor], ledger: Ledger
 ) -> None:
-    """Refuses a file that masters or times show to be from another iteration. Its own bytes never say so."""
+    """Refuses a file that masters or modification times show to be from another iteration.
+
+    A file of chunks does not record its iteration.
+    """
     finding = None
     if saved.has_optimizer:
         with suppress(*UNFIT, RefusedError):  # such state is refused only where it is wanted

@@ -26,7 +26,10 @@ BACKENDS = {
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
-    """The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks."""
+    """Lays out the model, with any optimizer state, as a torch_dist checkpoint.
+
+    The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
+    """
     layout = output.layout_for(model, job, ledger)
     model = with_position_padding(model, 0, ledger)
     out = output.Output(model, layout, job, ledger, ckpt_format="torch_dist")

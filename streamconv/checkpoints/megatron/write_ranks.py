@@ -27,7 +27,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         held = states[key.rank].setdefault(key.model, {})
         held[key.name] = tensor
         for name in names.extra_states(stored, key.name, layout.is_te):
-            held[name] = None  # which stands for no FP8 state
+            held[name] = None  # None means no FP8 state
         if layout.is_te and key.name.endswith("linear_proj.weight"):
             held[key.name.replace("linear_proj.weight", "core_attention._extra_state")] = None
     return out.written(rank_files(out, out.common_state(), states))
