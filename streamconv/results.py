@@ -90,7 +90,7 @@ class Summary(Struct, frozen=True, kw_only=True):
         plan, files = planned.plan, []
         for file in plan.files:
             named = [extent for extent in file.extents if extent.name]
-            infos = tuple(TensorInfo.of(extent.name, extent.tensor) for extent in named if tensors)
+            infos = tuple(TensorInfo.of(extent.name, extent.tensor) for extent in named) if tensors else ()
             files.append(FileInfo(file.path, file.size, len(named), infos))
         entries = planned.source.tensor_count + sum(len(file.extents) for file in plan.files)
         remote = source_files(plan) if checkpoint.url.startswith("hf://") else ()

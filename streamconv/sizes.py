@@ -8,7 +8,9 @@ def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
         raise ValueError(text)
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
 
 
 def format_size(size: float) -> str:

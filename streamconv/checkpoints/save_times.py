@@ -33,7 +33,9 @@ def check(index: Index, ledger: Ledger, vouched_for: Collection[File] = ()) -> N
     others = _other_saves(os.path.dirname(index.metadata.url))
     previous = max((time for time in others.values() if time < saved), default=0)
     early = [file for file in in_time if _time(file) <= previous]
-    out_of_turn = {*files} - {*in_time} | ({*early} if 2 * len(early) <= len(files) else set())
+    out_of_turn = set(files) - set(in_time)
+    if 2 * len(early) <= len(files):
+        out_of_turn.update(early)
     gaps = _gaps(files, saved)
     suspects = [file for file in files if (file in out_of_turn or file in gaps) and file not in vouched_for]
     records = _own_records(index.metadata) if suspects else {}

@@ -30,7 +30,7 @@ def plan(summary: Summary) -> Iterator[str]:
         yield _row("", f"... and {len(weights) - 4:,} more files of weights")
     if others := [file.path.rpartition("/")[2] for file in summary.files if not file.tensor_count]:
         yield _row("", ", ".join(others))
-    download = summary.download and f"{format_size(summary.download)} in the hub cache"
+    download = f"{format_size(summary.download)} in the hub cache" if summary.download else ""
     yield _row(
         "needs", f"{format_size(summary.size)} of disk", download, f"up to {format_size(summary.memory)} of memory"
     )
@@ -93,7 +93,7 @@ def formats(known: tuple[Format, ...]) -> Iterator[str]:
 
 def _source(found: Inspection) -> Iterator[str]:
     yield _row("source", found.source)
-    iteration = found.iteration is not None and f"iteration {found.iteration:,}"
+    iteration = "" if found.iteration is None else f"iteration {found.iteration:,}"
     yield _row("", found.format, iteration, _layout(found.layout))
     sizes = " + ".join(f"{format_size(size)} of {dtype}" for dtype, size in found.bytes_by_dtype.items())
     yield _row("model", found.model_type, f"{found.parameters:,} parameters", sizes)

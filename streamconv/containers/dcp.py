@@ -107,7 +107,8 @@ class Index:
                 shape,
                 DType((properties["dtype"] if isinstance(properties, dict) else properties[0]).name),
             )
-            require_at_most(chunks := chunks + len(record.state["chunks"]), 4 * MOST_TENSORS, "chunks")
+            chunks += len(record.state["chunks"])
+            require_at_most(chunks, 4 * MOST_TENSORS, "chunks")
             boxes = [(counts(chunk.state["offsets"]), counts(chunk.state["sizes"])) for chunk in record.state["chunks"]]
             if any(o + n > whole for box in boxes for o, n, whole in zip(*box, shape, strict=True) if prod(box[1])):
                 raise ValueError(f"a chunk lies outside {key}")

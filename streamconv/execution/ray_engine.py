@@ -112,7 +112,8 @@ class RayEngine:
         for depth in range(TASKS_IN_FLIGHT):
             for member in self.members:
                 if member.ready and len(member.calls) == depth and (share := self.backlog.take(member.node, workers)):
-                    member.heard = member.heard if depth else time.monotonic()
+                    if depth == 0:  # it was idle, so its timeout starts now
+                        member.heard = time.monotonic()
                     member.calls[member.actor.run.remote(share.task)] = share
 
     def _capacity(self) -> int:

@@ -30,7 +30,8 @@ def _read_kv_heads(config: Config, fields: Fields) -> Any:
 def _write_kv_heads(count: int, arch: Architecture) -> dict[str, Any]:
     kind = {1: "multiquery", arch.heads: "multihead"}.get(count, "grouped_query")
     attention = PLAIN | {"attn_impl": "torch", "attn_type": f"{kind}_attention"}
-    attention |= {"kv_n_heads": count} if kind == "grouped_query" else {}
+    if kind == "grouped_query":
+        attention |= {"kv_n_heads": count}
     return {f"attn_config.{key}": value for key, value in attention.items()}
 
 

@@ -66,7 +66,8 @@ class Inventory:
         """
         globs = [glob for glob in self.drop if all(fnmatchcase(name, glob) for name in names)]
         self.drop |= dict.fromkeys(globs, True)
-        self.dropped |= dict.fromkeys(names if globs else (), BY_REQUEST)
+        if globs:
+            self.dropped |= dict.fromkeys(names, BY_REQUEST)
         return bool(globs)
 
     def was_dropped(self, name: str) -> bool:
@@ -144,7 +145,7 @@ class Inventory:
             names = [self.stored_names[name] for name in self.unclaimed]
             self.refuse(
                 f"{described_by} has no place for {some(names)}. "
-                f"If the model does not need {'them' if names[1:] else 'it'}, say so with --drop GLOB."
+                f"If the model does not need {'them' if len(names) > 1 else 'it'}, say so with --drop GLOB."
             )
         if not self.is_incomplete:
             for glob in (glob for glob, matched in self.drop.items() if not matched):

@@ -39,7 +39,8 @@ class Fields:
         setting = self._settings[field]
         value = setting.read(self._config, self) if isinstance(setting, Key | Derived) else setting
         try:
-            setattr(self, field, value := msgspec.convert(value, _types(self._class)[field]))
+            value = msgspec.convert(value, _types(self._class)[field])
+            setattr(self, field, value)
         except msgspec.ValidationError as error:
             raise ValueError(f"{_label(setting, field)} cannot be {value!r:.80} ({error})") from None
         return value
@@ -65,7 +66,12 @@ class Key(Struct, frozen=True):
         given = [config[name] for name in (self.name, *self.aliases) if config.get(name) is not None]
         if any(value != given[0] for value in given):
             raise ValueError(f"{self.name} and {' and '.join(self.aliases)} disagree")
-        value = given[0] if given else self.null if self.name in config and self.null is not REQUIRED else self.default
+        if given:
+            value = given[0]
+        elif self.name in config and self.null is not REQUIRED:
+            value = self.null
+        else:
+            value = self.default
         if value is REQUIRED:
             raise ValueError(f"{self.name} is missing")
         if callable(value):

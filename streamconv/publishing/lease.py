@@ -97,7 +97,8 @@ class Lease:
                 holder = json.loads(seen)
                 if holder["machine"] == _machine() and not _is_running(holder["pid"]):
                     return True
-                if seen != (first := first or seen):
+                first = first or seen
+                if seen != first:
                     raise RefusedError(
                         f"Another run is writing {self.destination} (process {holder['pid']} on {holder['host']}). "
                         "Wait for it, or stop it."

@@ -45,13 +45,15 @@ def require_safe(job: Job) -> None:
 
 def write(job: Job, seconds: float, result: dict[str, Any] | None) -> None:
     """Updates this destination's gauges in the metrics file. `result` is None after a failure."""
-    values: dict[str, object] = {"last_run_succeeded": int(bool(result)), "duration_seconds": seconds}
+    values: dict[str, object] = {"last_run_succeeded": 1 if result else 0, "duration_seconds": seconds}
     if result:
         values |= {"last_success_timestamp_seconds": result["last_success"], "bytes_written": result["bytes_written"]}
         values |= {"source_changed": int(result["source_changed"])}
     if result and not result["is_backfill"]:  # a backfill must not hide a stalled trainer
-        values |= {"last_publish_timestamp_seconds": result["last_success"]} if result["source_changed"] else {}
-        values |= {} if result["iteration"] is None else {"iteration": result["iteration"]}
+        if result["source_changed"]:
+            values["last_publish_timestamp_seconds"] = result["last_success"]
+        if result["iteration"] is not None:
+            values["iteration"] = result["iteration"]
     values["last_run_timestamp_seconds"] = time.time()
     path = Path(canonical(job.metrics_file or ""))
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -85,7 +85,10 @@ def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], pro
         except BaseException as error:
             with suppress(OSError):
                 if lease.is_held():
-                    stage.journal.flush() if _can_resume(error, stage) else staging.clear(destination)
+                    if _can_resume(error, stage):
+                        stage.journal.flush()
+                    else:
+                        staging.clear(destination)
             if writing.written and isinstance(error, RefusedError):
                 raise UnfinishedError(*error.problems) from None
             raise
@@ -160,7 +163,7 @@ class _Writing:
 
     def _require_arrival(self) -> None:
         stage = self.stage
-        lost = {*stage.misshapen_drafts()} - stage.committed or {*stage.unconfirmed().values()}
+        lost = (set(stage.misshapen_drafts()) - stage.committed) or set(stage.unconfirmed().values())
         if lost:
             raise UnfinishedError(
                 f"The storage of {stage.url} lost bytes of {some(sorted(lost))} that it had confirmed, so nothing is "

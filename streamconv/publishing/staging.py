@@ -137,7 +137,8 @@ class Staging:
         doubted = {path: list(some) for path, some in receipts.items() if path not in self.committed}
         is_mount = self.destination.is_local and is_remote(self.folder)
         for pause in 0, *(SECOND_LOOKS if is_mount else ()):
-            time.sleep(pause if doubted else 0)
+            if doubted:
+                time.sleep(pause)
             questions = [(self.drafts[path], some) for path, some in doubted.items()]
             answers = side_by_side(lambda question: self.volume.unconfirmed(*question), questions, self.folder)
             doubted = {path: list(some) for path, some in zip(doubted, answers, strict=True) if some}

@@ -27,8 +27,10 @@ OVERRIDING = {
 
 def misleading(listed: Iterable[str], others: Collection[str]) -> dict[str, str]:
     """The files among `others` that change what a loader reads, each with a message."""
+    if not others:
+        return {}
     globs: dict[str, str] = {}
-    for path in listed if others else ():
+    for path in listed:
         folder, name = posixpath.split(path)
         globs |= {posixpath.normpath(posixpath.join(folder, glob)): path for glob in OVERRIDING.get(name, ())}
     return {

@@ -123,10 +123,12 @@ class Versions:
                 if self._is_the_users(output):
                     continue
                 if kept < (self.job.keep_versions or 1) and output.files:
-                    kept += 1 if output.is_whole else 0
+                    if output.is_whole:
+                        kept += 1
                 elif not self._is_spared(name) and Output.at(self.volume, output.url) == output:  # still unchanged
                     self._delete(output)
-                    pruned += [output.url] if output.files else []
+                    if output.files:
+                        pruned.append(output.url)
             except (OSError, StreamconvError) as error:
                 log.warning("%s/%s was not pruned: %s.", self.url, name, cause_of(error))
         return pruned

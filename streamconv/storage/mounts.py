@@ -24,7 +24,9 @@ def file_system(path: str) -> str:
 def mount_points() -> dict[str, str]:
     """The type of file system at each mount point."""
     table, mounts = Path("/proc/self/mounts"), {}
-    for line in os.fsdecode(table.read_bytes()).splitlines() if table.exists() else ():
+    if not table.exists():
+        return {}
+    for line in os.fsdecode(table.read_bytes()).splitlines():
         device, point, kind, *_ = line.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), point)
         mounts[point] = f"fuse.{device}" if kind == "fuse" else kind

@@ -42,7 +42,7 @@ def rounds_to(arrays: Arrays, bits: Array, old: DType, expected: Array, new: DTy
 
 
 def magnitude(bits: Array, dtype: DType) -> Array:
-    return bits & ((1 << 8 * dtype.size - 1) - 1)
+    return bits & ((1 << (8 * dtype.size - 1)) - 1)
 
 
 def all_finite(bits: Array, dtype: DType) -> bool:
@@ -105,9 +105,9 @@ def _fp8_values(dtype: DType) -> Array:
     codes = np.arange(256)
     if dtype is DType.F8_E5M2:  # the high byte of an fp16
         return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
-    exponent, fraction = codes >> 3 & 15, (codes & 7) / 8
+    exponent, fraction = (codes >> 3) & 15, (codes & 7) / 8
     sizes = np.where(exponent, (1 + fraction) * 2.0 ** (exponent - 7), fraction * 2.0**-6)
-    return (np.where(codes & 0x7F == 0x7F, np.nan, sizes) * np.where(codes & 0x80, -1, 1)).astype(np.float32)
+    return (np.where((codes & 0x7F) == 0x7F, np.nan, sizes) * np.where(codes & 0x80, -1, 1)).astype(np.float32)
 
 
 def _table(arrays: Arrays, old: DType, new: DType) -> Array:
@@ -118,4 +118,4 @@ def _table(arrays: Arrays, old: DType, new: DType) -> Array:
 
 
 def every_code(arrays: Arrays, dtype: DType) -> Array:
-    return arrays.convert(arrays.xp.arange(1 << 8 * dtype.size, device=arrays.device), arrays.bits[dtype.size])
+    return arrays.convert(arrays.xp.arange(1 << (8 * dtype.size), device=arrays.device), arrays.bits[dtype.size])

@@ -41,7 +41,7 @@ def tiles(tensor: Tensor, limit: int) -> list[Tensor]:
 
 
 def _has_long_rows(view: View) -> bool:
-    if len(view.shape) < 2 or not view.nbytes >= LONG_RUN * view.shape[0] > 0:
+    if len(view.shape) < 2 or view.shape[0] == 0 or view.nbytes < LONG_RUN * view.shape[0]:
         return False
     row = view.select(0)
     return isinstance(row, View) and row.is_contiguous

@@ -69,9 +69,8 @@ class Evaluator:
         return self.arrays.strided(self.reader.span(view.source, view.offset, view.end), view)
 
     def _copy(self, view: View, out: Array) -> None:
-        if (
-            view.end - view.offset > self.reader.budget and view.numel > 1
-        ):  # few elements from a long span: read it in halves
+        if view.end - view.offset > self.reader.budget and view.numel > 1:
+            # Few elements from a long span: read it in halves.
             axes = [axis for axis, size in enumerate(view.shape) if size > 1]
             self._fill_halves(view, out, max(axes, key=view.strides.__getitem__))
         elif _is_transposed(view) and self.arrays.device == "cpu":

@@ -156,7 +156,8 @@ class Reader:
         inputs, xp, done = self._reader_of_inputs(), self.arrays.xp, 0
         run.array = self.arrays.empty((run.stop - run.start,), DType.U8).view(xp.uint8)
         if (kept := self.last_bands.pop(source, None)) and kept.start == run.start:
-            run.array[: (done := len(kept.array))] = kept.array
+            done = len(kept.array)
+            run.array[:done] = kept.array
         self.compute(inputs, source, run.start + done, run.array[done:])
         self.bytes_read, inputs.bytes_read = self.bytes_read + inputs.bytes_read, 0
         start, stop = source.bands_around(run.stop - 1, run.stop)

@@ -72,7 +72,8 @@ def _unframed(data: memoryview, size: int) -> Buffer:
     at, blocks = 12, []
     for done in range(0, size, block):
         (stored,), plain = struct.unpack_from(">I", data, at), min(block, size - done)
-        payload = data[at + 4 : (at := at + 4 + stored)]
+        payload = data[at + 4 : at + 4 + stored]
+        at += 4 + stored
         try:
             blocks.append(payload if stored == plain else decompress(payload, plain))
         except LZ4BlockError as error:

@@ -111,7 +111,7 @@ def implied(arch: Architecture, tensors: dict[Role, Tensor], release: str) -> di
 
 def alibi_slopes(heads: int) -> Tensor:
     """A geometric series for the largest power of two; the other heads fall between its first terms."""
-    power = 1 << heads.bit_length() - 1
+    power = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
     return literal(struct.pack(f"<{heads}f", *(2 ** (-4 * step / power) for step in steps)), DType.F32).reshape(
         (heads, 1)

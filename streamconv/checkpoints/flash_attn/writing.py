@@ -73,7 +73,8 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         ledger.notes.append("layerdrop, which only training uses, has no counterpart in flash-attn.")
     config: dict[str, Any] = {"model_type": "gpt2"} | FLASH.write(model.arch) | {"pad_vocab_size_multiple": multiple}
     config |= {new: source[old] for old, new in CARRIED.items() if old in source}
-    config |= {"fused_bias_fc": True} if tp > 1 else {}  # its parallel layers require this
+    if tp > 1:
+        config["fused_bias_fc"] = True  # its parallel layers require this
     stored_tensors = bind(RULES, model.arch.having(vocab=rows), "flash-attn")
     ranks = [_state_dict(model, stored_tensors, rank, tp) for rank in range(tp)]
     if job.config_only:
@@ -124,7 +125,7 @@ def _state_dict(model: Model, stored_tensors: list[StoredTensor], rank: int, tp:
                 if (whole := model.tensors[role])
             }
             tensors[stored.name()] = stored.resized(parts).pack(parts)
-        elif stored.rule.split is None or not rank:  # the bias of a linear that is cut by columns is added once
+        elif stored.rule.split is None or rank == 0:  # the bias of a linear that is cut by columns is added once
             tensors[stored.name()] = stored.pack(model.tensors)
     if model.arch.tied:  # its loader wants the head under its own name too
         tensors["lm_head.weight"] = model.tensors[EMBEDDING].part(0, rank, tp)

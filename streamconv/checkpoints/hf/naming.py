@@ -24,7 +24,8 @@ class Naming:
         self.model = self._without_absent_predictions(model, ledger)
         rules, *others = family.forms(self.base)
         for form in others:
-            rules += form if self._is_stored(form[-1]) else ()
+            if self._is_stored(form[-1]):
+                rules += form
         self.stored = bind(rules, self.model.arch, f"The family {family.model_type}")
         embedding = next(stored.name() for stored in self.stored if stored.role == EMBEDDING)
         if model.arch.tied and embedding not in self.inventory.stored_names and f"{family.head}.weight" in names:

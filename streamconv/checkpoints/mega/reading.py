@@ -124,14 +124,14 @@ def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, Shape]]:
         same = {"mega_layer.rel_pos_bias.alpha": (1, shared), "mega_layer.rel_pos_bias._float_tensor": (1,)}
     linears = {"mega_layer.v_proj": (inner, width), "mega_layer.h_proj": (width, inner)}
     linears |= {"mega_layer.mx_proj": (shared + inner + 2 * width, width)}
-    linears |= {"nffn.fc1": (ffn, width), "nffn.fc2": (width, ffn)} if ffn else {}
+    if ffn:
+        linears |= {"nffn.fc1": (ffn, width), "nffn.fc2": (width, ffn)}
     for name, shape in linears.items():
         same |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    norm_shapes: dict[str, Shape] = {"scalar": (1,), "num_batches_tracked": ()}
     for part in ("mega_layer", "nffn") if ffn else ("mega_layer",):
         for param in NORMS[config["normalization_type"]]:
-            same[f"{part}.norm.norm.{param}"] = (
-                (1,) if param == "scalar" else () if param == BATCH_NORM[-1] else (width,)
-            )
+            same[f"{part}.norm.norm.{param}"] = norm_shapes.get(param, (width,))
     yield "embedding_layer.weight", "mega.embedding_layer.word_embeddings.weight", (vocab, width)
     for layer in range(config["num_hidden_layers"]):
         for old, (new, stored) in renamed.items():

@@ -74,8 +74,9 @@ def _chosen(weights: Mapping[Role, Tensor], masters: Mapping[Role, Tensor]) -> l
     roles_of: dict[File | None, dict[Role, None]] = defaultdict(dict)
     for role, weight in weights.items():
         master = masters.get(role)
-        if master and master.dtype is DType.F32 and master.shape == weight.shape and weight.shape[1:]:
-            for view in (*weight.views(), *master.views()) if weight.dtype.is_float else ():
+        is_float_matrix = weight.dtype.is_float and len(weight.shape) > 1
+        if is_float_matrix and master and master.dtype is DType.F32 and master.shape == weight.shape:
+            for view in (*weight.views(), *master.views()):
                 roles_of[view.file][role] = None
     roles: dict[Role, None] = {}
     for held in map(list, roles_of.values()):

@@ -45,7 +45,12 @@ def core(arch: Architecture, layout: Layout) -> list[Named]:
 def legacy(arch: Architecture, layout: Layout, version: float) -> list[Named]:
     """The stored tensors of Megatron's legacy GPT model. A slash in a name is a level of nesting."""
     # A rank's rows are [3, head, dim] in version 0, [head, dim, 3] in 1.0, and [head, 3, dim] since.
-    groups = layout.tp if version < 1 else arch.heads * arch.head_dim if version < 2 else arch.kv_heads
+    if version < 1:
+        groups = layout.tp
+    elif version < 2:
+        groups = arch.heads * arch.head_dim
+    else:
+        groups = arch.kv_heads
     rules = [
         Rule(LEGACY + "embedding/word_embeddings/{param}", ("embedding",), split=ROWS),
         Rule(LEGACY + "embedding/position_embeddings/{param}", ("position_padding", "positions")),

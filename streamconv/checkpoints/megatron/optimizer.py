@@ -61,7 +61,7 @@ def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
         buffers = torch_save.load(flat) if flat else None
         buffers = [buffers] if isinstance(buffers, dict) else buffers
         for number, part in enumerate(parts):
-            mine = [p for p in in_order if len(parts) == 1 or p.is_expert == bool(number)]
+            mine = [p for p in in_order if len(parts) == 1 or p.is_expert == (number > 0)]
             if not mine or (buffers and buffers[number] is None):  # another rank saves the dense state
                 continue
             found = _coalesced(mine, buffers[number], rank, in_order, args) if buffers else _plain(mine, part, args)
@@ -105,7 +105,7 @@ def of_dist_files(
         parameters.sort(key=lambda p: (len(p.model), p.model, p.order))
         groups = rank.pp * layout.tp + rank.tp, (rank.pp * layout.ep + rank.ep) * layout.etp + rank.tp % layout.etp
         for number, group in enumerate(groups[: len(parts)]):
-            stages = _by_virtual_stage([p for p in parameters if len(parts) == 1 or p.is_expert == bool(number)])
+            stages = _by_virtual_stage([p for p in parameters if len(parts) == 1 or p.is_expert == (number > 0)])
             for kind, buffers in keys.pop((number, group), {}).items():  # EP ranks share the dense one
                 for mine, (_, held) in zip(stages, sorted(buffers.items()), strict=True):
                     for parameter, tensor in buckets.unpack(mine, [index.tensor(held[n]) for n in sorted(held)]):

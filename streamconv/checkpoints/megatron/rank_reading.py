@@ -35,7 +35,9 @@ class RankFiles:
                 with ledger.gathering():
                     self.saved[path.partition("/")[0]] = _state(torch_save.load(file, f"{path}/"), file.url)
         if not self.saved:
-            raise RefusedError(*() if ledger.problems else [f"{checkpoint.url} has no mp_rank_*/{FILE}."])
+            if ledger.problems:  # they say why no file could be read
+                raise RefusedError()
+            raise RefusedError(f"{checkpoint.url} has no mp_rank_*/{FILE}.")
         self.common = next(iter(self.saved.values()))
         self.is_legacy = "language_model" in self.common.get("model", self.common.get("model0", ()))
         self.format = "megatron-legacy" if self.is_legacy else "megatron"
@@ -89,7 +91,8 @@ class RankFiles:
             first = replicas[0]._replace(rank=replicas[0].rank._replace(pp=0), model=self.layout.model_key(0))
             tolerated = [self._label(first._replace(name=n)) for n in (PAI_HEAD, names.HEAD, names.LEGACY_TIED_HEAD)]
             spare = [label for label in tolerated if label in inventory.unclaimed and label not in labels]
-            labels += spare if stored.role == EMBEDDING else []
+            if stored.role == EMBEDDING:
+                labels += spare
             if stored.role == HEAD and spare:
                 labels = [label for label in labels if label in inventory.unclaimed] + spare[:1]
         if any(body in labels[0] for body in names.PREDICTION_BODIES):  # under either name
@@ -111,7 +114,12 @@ class RankFiles:
             tp, *others = (1 + max(column) for column in zip(*map(_numbers, self.saved), strict=False))
             # One suffix may be PP or EP. Only with EP does every file have the embedding.
             is_ep = all(EMBEDDINGS[0] in state.get("model", ()) for state in self.saved.values())
-            pp, ep = [1, *others][-2:] if is_ep and others else [*others, 1, 1][:2]
+            if len(others) == 2:
+                pp, ep = others
+            elif others:
+                pp, ep = (1, others[0]) if is_ep else (others[0], 1)
+            else:
+                pp, ep = 1, 1
             args = {SIZE_ARGS["tp"]: tp, SIZE_ARGS["pp"]: pp, SIZE_ARGS["ep"]: ep} | args
         layout = replace(Layout.from_args(args), vpp=sum(bool(re.fullmatch(r"model\d*", str(k))) for k in self.common))
         if layout.tp * layout.pp * layout.ep * layout.etp > MOST_RANKS * layout.tp:
@@ -154,7 +162,7 @@ class RankFiles:
             raise RefusedError(
                 f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {arch.layers}."
             )
-        every = [name for (rank, _), model in self.models.items() if not rank.tp + rank.ep for name in model]
+        every = [name for (rank, _), model in self.models.items() if rank.tp == rank.ep == 0 for name in model]
         return replace(
             layout.with_stage_layers(tuple(counts)),
             megatron_impl="te" if any(".layer_norm_" in name for name in every) or self.is_legacy else "local",

@@ -35,11 +35,12 @@ def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger:
     """
     parts = progress.optimizers[:1]
     if arch.has_experts and (layout.ep > 1 or layout.etp != layout.tp):
-        parts = (
-            [*parts, *progress.optimizers[1:]] if progress.optimizers[1:] else [*parts, _for_experts(parts[0], arch)]
-        )
+        if len(progress.optimizers) > 1:
+            parts += progress.optimizers[1:]
+        else:
+            parts.append(_for_experts(parts[0], arch))
     if arch.has_experts:
-        fits = "EP above 1, or ETP other than TP" if parts[1:] else "EP 1 and ETP equal to TP"
+        fits = "EP above 1, or ETP other than TP" if len(parts) > 1 else "EP 1 and ETP equal to TP"
         ledger.notes.append(
             f"Megatron loads this optimizer state with {fits}. For the other case, convert with that --ep."
         )
@@ -48,7 +49,7 @@ def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger:
         parts = [part | {"param_state_sharding_type": RESHARDABLE} for part in parts]
         metadata["distrib_optim_sharding_type"] = RESHARDABLE
     return progress.beside | {
-        "optimizer": dict(enumerate(parts)) if parts[1:] else parts[0],
+        "optimizer": dict(enumerate(parts)) if len(parts) > 1 else parts[0],
         "content_metadata": metadata,
     }
 

@@ -138,7 +138,7 @@ def _write_windows(windows: tuple[int, ...], arch: Architecture) -> Args:
         return {}
     return {
         "window_size": (max(windows) - 1, 0),
-        "window_attn_skip_freq": None if all(windows) else [min(w, 1) for w in windows],
+        "window_attn_skip_freq": None if all(windows) else [1 if size else 0 for size in windows],
     }
 
 
