@@ -112,7 +112,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 values[name] = value
             elif value is not None:
                 try:
-                    values[name] = msgspec.convert(_tidy(name, value), _TYPES[name], strict=False)
+                    values[name] = msgspec.convert(_normalise(name, value), _TYPES[name], strict=False)
                 except (ValueError, TypeError, OverflowError, msgspec.ValidationError):
                     problems.append(f"{flag(name)} cannot be {value!r:.80}. Give {_expected(name)}.")
         if not options.get("source"):
@@ -164,7 +164,7 @@ def suggestion(word: str, known: Mapping[str, object]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
 
 
-def _tidy(name: str, value: Any) -> Any:
+def _normalise(name: str, value: Any) -> Any:
     kind = OPTIONS[name].value
     if isinstance(value, os.PathLike):
         return os.fspath(value)

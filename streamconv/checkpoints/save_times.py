@@ -33,11 +33,11 @@ def check(index: Index, ledger: Ledger, vouched_for: Collection[File] = ()) -> N
     others = _other_saves(os.path.dirname(index.metadata.url))
     previous = max((time for time in others.values() if time < saved), default=0)
     early = [file for file in in_time if _time(file) <= previous]
-    out_of_turn = set(files) - set(in_time)
+    out_of_order = set(files) - set(in_time)
     if 2 * len(early) <= len(files):
-        out_of_turn.update(early)
+        out_of_order.update(early)
     gaps = _gaps(files, saved)
-    suspects = [file for file in files if (file in out_of_turn or file in gaps) and file not in vouched_for]
+    suspects = [file for file in files if (file in out_of_order or file in gaps) and file not in vouched_for]
     records = _own_records(index.metadata) if suspects else {}
     for file in suspects:
         if file.name in records:
@@ -47,8 +47,10 @@ def check(index: Index, ledger: Ledger, vouched_for: Collection[File] = ()) -> N
         if_right = f"If it is the right one, say so: `touch -r {quote(index.metadata.url)} {quote(file.url)}`."
         gap = gaps.get(file, 0)
         when = f"{file.url} was written {timedelta(seconds=abs(gap) // SECOND)} {'after' if gap > 0 else 'before'}"
-        if twin := next((folder for folder in others if _has_twin(file, folder)), None):
-            ledger.refuse(f"{file.url} is the file of {twin}, and not of this save. Copy the right one. {if_right}")
+        if other_save := next((folder for folder in others if _has_same_file(file, folder)), None):
+            ledger.refuse(
+                f"{file.url} is the file of {other_save}, and not of this save. Copy the right one. {if_right}"
+            )
         elif abs(gap) > WORTH_REFUSING:
             ledger.refuse(
                 f"{when} the rest of its save, so it may be from another iteration. Copy the right one with its time "
@@ -90,7 +92,7 @@ def _other_saves(folder: str) -> dict[str, int]:
         return {}
 
 
-def _has_twin(file: File, folder: str) -> bool:
+def _has_same_file(file: File, folder: str) -> bool:
     """Whether the save in `folder` has an equal file, while another of its files differs.
 
     The second condition is needed because frozen weights give equal files in every save.

@@ -57,10 +57,10 @@ def execute(argv: Sequence[str]) -> int:
             result = getattr(api, verb)(**options)
     except StreamconvError as error:
         status = "refused" if isinstance(error, RefusedError) else "failed"
-        return _complain(status, error.problems, error.exit_status, as_json)
+        return _report_error(status, error.problems, error.exit_status, as_json)
     except Stopped as stopped:
         cause = f"Stopped by {signal.Signals(stopped.args[0]).name}. The same command resumes from here."
-        return _complain("stopped", [cause], 128 + stopped.args[0], as_json)
+        return _report_error("stopped", [cause], 128 + stopped.args[0], as_json)
     with suppress(OSError) if verb in PUBLISHING else nullcontext():  # status 1 would say that nothing is published
         terminal.show(getattr(reports, verb)(result), sys.stderr if as_json else sys.stdout)
         if as_json:
@@ -68,7 +68,7 @@ def execute(argv: Sequence[str]) -> int:
     return 0 if getattr(result, "ok", True) and getattr(result, "same", True) else 1
 
 
-def _complain(status: str, problems: Sequence[str], exit_status: int, as_json: bool) -> int:
+def _report_error(status: str, problems: Sequence[str], exit_status: int, as_json: bool) -> int:
     several = [f"error: {len(problems)} problems", *(f"  {problem}" for problem in problems)]
     terminal.show(several if len(problems) > 1 else [f"error: {problem}" for problem in problems], sys.stderr)
     if as_json:

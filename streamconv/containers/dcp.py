@@ -70,7 +70,7 @@ class Index:
         views = self._open(origin or key, dtype, [(sizes, location) for _, sizes, location in boxes])
         try:
             return (
-                _tile(shape, [(box[0], view) for box, view in zip(boxes, views, strict=True)], ())
+                _join_boxes(shape, [(box[0], view) for box, view in zip(boxes, views, strict=True)], ())
                 if prod(shape)
                 else zeros(shape, dtype)
             )
@@ -151,7 +151,7 @@ def _may_end_at(file: File, end: int) -> bool:
     return rest.startswith(b"PK\x03\x04") or (len(rest) < DATA_ALIGNMENT and not any(rest))
 
 
-def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
+def _join_boxes(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
     """Joins boxes into one tensor. Raises ValueError if they overlap or leave a gap.
 
     It cuts along one axis after another at every edge. Each piece must then lie in exactly one box.
@@ -167,4 +167,4 @@ def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Ten
         start = offsets[axis]
         for n in range(bisect_left(edges, start), bisect_left(edges, start + tensor.shape[axis])):
             slabs[n].append((offsets, tensor.narrow(axis, edges[n] - start, edges[n + 1] - start)))
-    return concat([_tile(shape, slab, (*corner, edge)) for edge, slab in zip(edges, slabs, strict=False)], axis)
+    return concat([_join_boxes(shape, slab, (*corner, edge)) for edge, slab in zip(edges, slabs, strict=False)], axis)

@@ -100,8 +100,8 @@ def _tiled(file: File, dataset: Any, size: int) -> Tiled:
 
 def lay_out(section: str, tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
     """Lays out an HDF5 file of contiguous datasets, which h5py places and never fills."""
-    sketch, places = _Sketch(), []
-    with h5py.File(sketch, "w", alignment_threshold=1, alignment_interval=8) as root:
+    sparse, offsets = _SparseFile(), []
+    with h5py.File(sparse, "w", alignment_threshold=1, alignment_interval=8) as root:
         root.attrs["__version__"] = WRITTEN_VERSION
         root.attrs["__spec__"] = pickles.dumps(_spec({section: _spec(dict.fromkeys(tensors, _LEAF))})).hex()
         for name, tensor in tensors.items():
@@ -111,12 +111,12 @@ def lay_out(section: str, tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
             kind = "int16" if tensor.dtype is DType.BF16 else tensor.dtype.value
             dataset = root.create_dataset(f"{section}.{name}", tensor.shape, kind, dcpl=properties, track_times=False)
             dataset.attrs.update({"__H5_TYPE__": "TorchTensorH5Type", "is_bfloat16": tensor.dtype is DType.BF16})
-            places.append((dataset.id.get_offset(), name))
+            offsets.append((dataset.id.get_offset(), name))
     extents = Extents()
-    for offset, name in sorted(places):
-        extents.write(sketch.between(extents.size, offset))
+    for offset, name in sorted(offsets):
+        extents.write(sparse.between(extents.size, offset))
         extents.place(tensors[name], name)
-    extents.write(sketch.between(extents.size, sketch.size))
+    extents.write(sparse.between(extents.size, sparse.size))
     return extents.finish()
 
 
@@ -130,7 +130,7 @@ def _spec(children: Mapping[str, Record]) -> Record:
     )
 
 
-class _Sketch(io.RawIOBase):
+class _SparseFile(io.RawIOBase):
     """A sparse file in memory."""
 
     PAGE = 4096

@@ -58,7 +58,7 @@ class Record:
         return Record(Global(module, name), (), state, called=False)
 
 
-_HOLE = Spelt(b"<a part goes here>")
+_PLACEHOLDER = Spelt(b"<a part goes here>")
 
 
 def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
@@ -66,7 +66,7 @@ def dumps(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
 
     `convert` turns a value of any other type into a supported one.
     """
-    return op.PROTO + b"\x02" + _Speller(convert, {}).spell(value) + op.STOP
+    return op.PROTO + b"\x02" + _Encoder(convert, {}).spell(value) + op.STOP
 
 
 def spell(value: Any) -> Spelt:
@@ -74,7 +74,7 @@ def spell(value: Any) -> Spelt:
     return Spelt(_WITHOUT_MEMO.spell(value))
 
 
-class _Speller:
+class _Encoder:
     """Encodes values as pickle opcodes. With a `memo`, a name or a text that recurs is written once."""
 
     def __init__(self, convert: Callable[[Any], Any] | None, memo: dict[Any, bytes] | None) -> None:
@@ -122,7 +122,7 @@ class _Speller:
     def _spell_first(self, item: Built) -> bytes:
         """Encodes the first value of a `build`, entering its names in the memo, and keeps a template for the rest."""
         data = self.spell(item.build(*item.parts))
-        around = self.spell(item.build(*[_HOLE] * len(item.parts))).split(_HOLE.data)
+        around = self.spell(item.build(*[_PLACEHOLDER] * len(item.parts))).split(_PLACEHOLDER.data)
         self.templates[item.build] = b"%b".join(piece.replace(b"%", b"%%") for piece in around)
         return data
 
@@ -139,4 +139,4 @@ class _Speller:
         return data + op.LONG_BINPUT + number
 
 
-_WITHOUT_MEMO = _Speller(None, None)
+_WITHOUT_MEMO = _Encoder(None, None)

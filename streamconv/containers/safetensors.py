@@ -34,7 +34,7 @@ def index(file: File) -> dict[str, Tensor]:
                 raise RefusedError(f"{name} in {file.url} has the dtype {entry['dtype']}, which torch cannot hold.")
             if type(entry["shape"]) is not list:
                 raise ValueError(f"the shape of {name} is no list")
-            shape, dtype, strides, size = _form(entry["dtype"], *entry["shape"])
+            shape, dtype, strides, size = _entry_layout(entry["dtype"], *entry["shape"])
             tensors[name] = View(shape, dtype, file, position, strides, name)
             if entry["data_offsets"] != [position - start, position - start + size]:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
@@ -45,7 +45,7 @@ def index(file: File) -> dict[str, Tensor]:
 
 
 @functools.lru_cache(4096, typed=True)
-def _form(dtype_name: str, *sizes: object) -> tuple[Shape, DType, Shape, int]:
+def _entry_layout(dtype_name: str, *sizes: object) -> tuple[Shape, DType, Shape, int]:
     """The shape, dtype, strides and size that a header entry states. Cached, as many tensors share few of these."""
     dtype, shape = DTYPES[dtype_name], counts(sizes)
     if dtype is DType.F4:

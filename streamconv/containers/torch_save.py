@@ -66,15 +66,17 @@ def lay_out(tree: Any) -> tuple[Extent, ...]:
 @functools.lru_cache(1024)
 def _around_storage_key(shape: Shape, dtype: DType) -> list[bytes]:
     """A tensor's pickle opcodes before and after its storage key. Cached, as many tensors share few shapes."""
-    gap, count = Spelt(b"<storage key>"), prod(shape)
+    placeholder, count = Spelt(b"<storage key>"), prod(shape)
     layout = 0, shape, row_major(shape), False, Record(Global("collections", "OrderedDict"))
     if dtype.storage:
-        storage = Persistent(("storage", Global("torch", dtype.storage), gap, "cpu", count))
+        storage = Persistent(("storage", Global("torch", dtype.storage), placeholder, "cpu", count))
         tensor = Record(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *layout))
     else:
-        storage = Persistent(("storage", Global("torch.storage", "UntypedStorage"), gap, "cpu", count * dtype.size))
+        storage = Persistent(
+            ("storage", Global("torch.storage", "UntypedStorage"), placeholder, "cpu", count * dtype.size)
+        )
         tensor = Record(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *layout, Global("torch", dtype.value)))
-    return pickles.spell(tensor).data.split(gap.data)
+    return pickles.spell(tensor).data.split(placeholder.data)
 
 
 def _read_zip(file: File, start: int, stop: int) -> tuple[Any, int, Storages]:

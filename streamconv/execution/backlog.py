@@ -120,7 +120,8 @@ def _split(number: int, fill: Fill, owners: Owners) -> list[Share]:
     for position, window in enumerate(fill.windows):
         positions[owners.bundle_of[window.draft]].append(position)
     return [
-        Share(number, Fill(tuple(fill.windows[n] for n in some)), bundle, some) for bundle, some in positions.items()
+        Share(number, Fill(tuple(fill.windows[n] for n in own_positions)), bundle, own_positions)
+        for bundle, own_positions in positions.items()
     ]
 
 

@@ -41,7 +41,7 @@ class Actor:
         self.allowance = Allowance.among(WORKERS_PER_GPU if on_gpu else 1, memory)
         self.copies, self.threads = copies, threading.local()
         self.device: str | None = None
-        problem = self._unseen(sources, shared) or (self._take_gpu() if on_gpu else "")
+        problem = self._visibility_problem(sources, shared) or (self._take_gpu() if on_gpu else "")
         return Fitness(problem, can_share_files=not shared or mounts.takes_writers_on_several_nodes(shared))
 
     def run(self, task: Task) -> Done | StreamconvError:
@@ -55,7 +55,7 @@ class Actor:
         name = self.node[:8] + "".join(f"/gpu{gpu}" for gpu in ray.get_gpu_ids())
         return replace(done, by_node={name: task.size if isinstance(task, Fill) else 0})
 
-    def _unseen(self, sources: Sequence[File], shared: str) -> str:
+    def _visibility_problem(self, sources: Sequence[File], shared: str) -> str:
         for file in sources:
             try:
                 if "://" not in file.url:

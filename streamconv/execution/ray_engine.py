@@ -68,7 +68,7 @@ class RayEngine:
         self.owners, self.backlog = None, Backlog({}, None, Counter())
         for member in self.members:
             if member.node:
-                self._brief(member)
+                self._send_prepare(member)
         began = time.monotonic()
         while True:
             self._poll(may_refuse=True)
@@ -127,9 +127,11 @@ class RayEngine:
         """
         capacity = self._capacity()
         if not capacity and may_refuse and (self.is_private or not self.job.workers):
-            nobody = f"No Ray node has {self.needs}. Give --workers N to ask the autoscaler, or change --ray-resources."
-            cure = "Mount the same storage at the same path, and install the same streamconv, on the nodes that work."
-            raise RefusedError(*([*self.unfit.values(), cure] if self.unfit else [nobody]))
+            no_node = (
+                f"No Ray node has {self.needs}. Give --workers N to ask the autoscaler, or change --ray-resources."
+            )
+            fix = "Mount the same storage at the same path, and install the same streamconv, on the nodes that work."
+            raise RefusedError(*([*self.unfit.values(), fix] if self.unfit else [no_node]))
         custom = {name: need for name, need in self.needs.items() if name not in ("CPU", "GPU")}
         given_up = max(self.failed_starts - MOST_ATTEMPTS, 0)  # places on a node where actors do not start
         for _ in range((self.job.workers or capacity) - given_up - len(self.members)):
@@ -151,9 +153,9 @@ class RayEngine:
             self.counted = now
             for member in list(self.members):
                 attempts = max((self.attempts[share] for share in member.calls.values()), default=0)
-                patience = self.job.task_timeout * 2 ** min(attempts, MOST_ATTEMPTS)
-                if member.node and member.calls and now - member.heard > patience:
-                    self._lose(member, f"was silent for {patience:g} s")
+                allowed_silence = self.job.task_timeout * 2 ** min(attempts, MOST_ATTEMPTS)
+                if member.node and member.calls and now - member.heard > allowed_silence:
+                    self._drop_failed(member, f"was silent for {allowed_silence:g} s")
             self._grow(may_refuse)
         callers = {call: member for member in self.members for call in member.calls}
         if not callers:
@@ -161,14 +163,14 @@ class RayEngine:
             return []
         ray.wait(list(callers), timeout=POLL_SECONDS)
         answered, _ = ray.wait(list(callers), num_returns=len(callers), timeout=0)
-        results = [self._hear(callers[call], call) for call in answered if callers[call] in self.members]
+        results = [self._handle_answer(callers[call], call) for call in answered if callers[call] in self.members]
         return [result for result in results if result]
 
-    def _hear(self, member: Member, call: Any) -> tuple[int, Done] | None:
+    def _handle_answer(self, member: Member, call: Any) -> tuple[int, Done] | None:
         try:
             answer = ray.get(call)
         except RayError as error:
-            self._lose(member, f"failed ({str(error).strip().splitlines()[-1]})")
+            self._drop_failed(member, f"failed ({str(error).strip().splitlines()[-1]})")
             return None
         share = member.calls.pop(call)
         member.heard = time.monotonic()
@@ -179,7 +181,7 @@ class RayEngine:
         if not member.node:
             member.node, member.host, version = answer
             if version == __version__:
-                self._brief(member)
+                self._send_prepare(member)
             else:
                 self._exclude(member, f"runs streamconv {version}, and the driver {__version__}")
         elif answer.problem:
@@ -190,7 +192,7 @@ class RayEngine:
             member.ready, member.can_share_files = True, answer.can_share_files
         return None
 
-    def _brief(self, member: Member) -> None:
+    def _send_prepare(self, member: Member) -> None:
         member.ready, member.heard = False, time.monotonic()
         member.calls = {member.actor.prepare.remote(*self.briefing): None}
 
@@ -199,14 +201,14 @@ class RayEngine:
             self.unfit[member.node] = f"Node {member.host} ({member.node[:8]}) {problem}."
             log.warning("%s It gets no work.", self.unfit[member.node])
         for other in [other for other in self.members if other is member or not other.node]:
-            self._dismiss(other)  # those still pending might be placed on that node
+            self._kill(other)  # those still pending might be placed on that node
 
-    def _lose(self, member: Member, cause: str) -> None:
+    def _drop_failed(self, member: Member, cause: str) -> None:
         """Drops a failed actor and requeues its tasks.
 
         If it wakes up, it writes the same bytes or finds its drafts gone.
         """
-        self._dismiss(member)
+        self._kill(member)
         shares = [share for share in member.calls.values() if share is not None]
         self.backlog.give_back(shares)
         if not member.node:
@@ -218,7 +220,7 @@ class RayEngine:
         if self.attempts[None] >= MOST_ATTEMPTS and not self.members:
             raise UnfinishedError(f"Ray workers do not start: the last {cause}. Is streamconv installed on every node?")
 
-    def _dismiss(self, member: Member) -> None:
+    def _kill(self, member: Member) -> None:
         self.members.remove(member)
         ray.kill(member.actor)
 

@@ -112,10 +112,10 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
 
     def differences(self, other: "Architecture") -> list[str]:
         """The names of the settings whose difference would change the logits."""
-        ours, theirs = self._telling(), other._telling()
+        ours, theirs = self._logit_settings(), other._logit_settings()
         return [field for field in ours | theirs if ours.get(field) != theirs.get(field)]
 
-    def _telling(self) -> dict[str, Any]:
+    def _logit_settings(self) -> dict[str, Any]:
         """The settings that affect the logits, and are not at their defaults."""
         idle = {"attention_dropout", "hidden_dropout"}
         if self.positions != "rope":

@@ -133,8 +133,8 @@ def bind(
     """
     parameters = arch.parameters if parameters is None else parameters
     by_module = {module: rule for rule in rules for module in rule.modules}
-    if homeless := sorted({role.module for role in parameters} - by_module.keys()):
-        raise RefusedError(f"{owner} has no place for this model's {', '.join(homeless)}.")
+    if unmapped := sorted({role.module for role in parameters} - by_module.keys()):
+        raise RefusedError(f"{owner} has no place for this model's {', '.join(unmapped)}.")
     gathered = defaultdict(list)
     for role in parameters:
         gathered[by_module[role.module].name, role.param, role.layer].append(role)

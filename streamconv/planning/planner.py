@@ -76,11 +76,11 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     `problems` are those found elsewhere, to be reported with the rest.
     """
     target, ledger = target_of(job), Ledger(job.drop)
-    ledger.problems += [*problems, *_idle_options(job, target)]
+    ledger.problems += [*problems, *_inapplicable_options(job, target)]
     source = read(job, checkpoint, target.needs, ledger)
     with ledger.gathering():
         _require_offered(source, target)
-        written = target.write(_changed(source, job, ledger), job, ledger)
+        written = target.write(_transformed(source, job, ledger), job, ledger)
     ledger.stop_if_refused()
     inventory = ledger.inventory
     plan = Plan(tuple(written.files), () if job.config_only else tuple(inventory.checks), written.entry)
@@ -90,13 +90,13 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     return Planned(plan, source, written, inventory.dropped, tuple(dict.fromkeys(ledger.notes)))
 
 
-def _idle_options(job: Job, target: Format) -> list[str]:
+def _inapplicable_options(job: Job, target: Format) -> list[str]:
     problems = []
     for name in (name for name in job.content if name in FOR_SOME_TARGETS and name not in target.options):
-        cure = f"It is for {', '.join(other for other, format in TARGETS.items() if name in format.options)}."
+        fix = f"It is for {', '.join(other for other, format in TARGETS.items() if name in format.options)}."
         if target.name == "hf" and name in ("tp", "pp", "ep"):
-            cure = "Leave it out: serving engines such as vLLM split an hf checkpoint as they load it."
-        problems.append(f"{flag(name)} means nothing for --to {target.name}. {cure}")
+            fix = "Leave it out: serving engines such as vLLM split an hf checkpoint as they load it."
+        problems.append(f"{flag(name)} means nothing for --to {target.name}. {fix}")
     return problems
 
 
@@ -110,7 +110,7 @@ def _require_offered(model: Model, target: Format) -> None:
         raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.")
 
 
-def _changed(model: Model, job: Job, ledger: Ledger) -> Model:
+def _transformed(model: Model, job: Job, ledger: Ledger) -> Model:
     if job.dtype or ledger.problems:  # after a problem, stand-ins of any dtype are among the tensors
         model = in_dtype(model, DType.named(job.dtype or "fp32"))
     if job.extra_vocab and model.tensors:

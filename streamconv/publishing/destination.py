@@ -53,7 +53,7 @@ class Destination:
 
     def survey(self) -> Output:
         """Looks at DST, and returns the folder that the output goes to. Refuses if a user's file could be lost."""
-        if problems := self._idle_options() + self._misplacements():
+        if problems := self._inapplicable_options() + self._misplacements():
             raise RefusedError(*problems)
         if self.job.keep_versions:
             self.versions = Versions(self.job, self.volume, self.url, self.work, self.edits)
@@ -105,7 +105,7 @@ class Destination:
         edited = self.edits.of(output)
         return f"edited files ({some(edited)})" if edited else ""
 
-    def _idle_options(self) -> list[str]:
+    def _inapplicable_options(self) -> list[str]:
         problems = []
         for option in [option for option in ("keep_every", "promote") if getattr(self.job, option)]:
             if not self.job.keep_versions:

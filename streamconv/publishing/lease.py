@@ -24,7 +24,7 @@ class Lease:
         self.volume, self.folder, self.destination = volume, f"{work}/{FOLDER}", destination
         self.token = os.urandom(8).hex()  # lease numbers are reused, so a number does not identify a holder
         self.released = threading.Event()
-        self.heart = threading.Thread(target=self._beat, daemon=True)
+        self.heart = threading.Thread(target=self._send_heartbeats, daemon=True)
 
     def take(self) -> None:
         while True:
@@ -75,7 +75,7 @@ class Lease:
     def _numbers(self) -> list[int]:
         return [int(name) for name in self.volume.files(self.folder) if name.isdecimal()]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         beats = 0
         while not self.released.wait(HEARTBEAT_SECONDS):
             beats += 1

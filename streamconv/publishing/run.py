@@ -60,8 +60,8 @@ def tidy(destination: Destination, output: Output) -> tuple[tuple[str, ...], boo
             if destination.is_done(found := destination.survey()):
                 is_backfill = _enter(destination, found)
                 pruned = _finish(destination, found, is_backfill)
-    is_put_away = destination.versions and destination.versions.is_elsewhere(output.name)
-    if output.manifest and output.manifest.streamconv_version != __version__ and not is_put_away:
+    is_moved = destination.versions and destination.versions.is_elsewhere(output.name)
+    if output.manifest and output.manifest.streamconv_version != __version__ and not is_moved:
         # This release has derived the same bytes. Recording its version spares the next run that work.
         with only_warning(f"{output.url}/{NAME} was not updated"), _leased(destination):
             if Output.at(destination.volume, output.url).manifest == output.manifest:

@@ -127,22 +127,22 @@ class Staging:
         """For each file, the task that gave each receipt."""
         receipts: dict[str, dict[Receipt, int]] = defaultdict(dict)
         for number, fill in self._fills().items():
-            for window, some in zip(fill.windows, self.done[number].receipts, strict=True):
-                receipts[window.path] |= dict.fromkeys(some, number)
+            for window, own in zip(fill.windows, self.done[number].receipts, strict=True):
+                receipts[window.path] |= dict.fromkeys(own, number)
         return receipts
 
     def unconfirmed(self) -> dict[int, str]:
         """The tasks whose receipts the storage does not confirm, each with the path of such a file."""
         receipts = self.receipts()
-        doubted = {path: list(some) for path, some in receipts.items() if path not in self.committed}
+        pending = {path: list(own) for path, own in receipts.items() if path not in self.committed}
         is_mount = self.destination.is_local and is_remote(self.folder)
         for pause in 0, *(SECOND_LOOKS if is_mount else ()):
-            if doubted:
+            if pending:
                 time.sleep(pause)
-            questions = [(self.drafts[path], some) for path, some in doubted.items()]
-            answers = side_by_side(lambda question: self.volume.unconfirmed(*question), questions, self.folder)
-            doubted = {path: list(some) for path, some in zip(doubted, answers, strict=True) if some}
-        return {receipts[path][receipt]: path for path, some in doubted.items() for receipt in some}
+            requests = [(self.drafts[path], own) for path, own in pending.items()]
+            answers = side_by_side(lambda request: self.volume.unconfirmed(*request), requests, self.folder)
+            pending = {path: list(own) for path, own in zip(pending, answers, strict=True) if own}
+        return {receipts[path][receipt]: path for path, own in pending.items() for receipt in own}
 
     def _fills(self) -> dict[int, Fill]:
         """The Fill tasks that are done."""

@@ -58,7 +58,7 @@ class Versions:
         """The version that this job made or began, or else a new one."""
         for name in reversed(self.names):
             output = self._output(name)
-            if output and output.is_of(wanted) and output.url not in outdated and self._can_stand(output):
+            if output and output.is_of(wanted) and output.url not in outdated and self._is_usable(output):
                 return output
         if wanted.iteration is None:
             last = max((int(name[1:]) for name in self.names if name.startswith("v")), default=0)
@@ -120,7 +120,7 @@ class Versions:
                 if self.is_elsewhere(name):
                     continue
                 output = Output.at(self.volume, f"{self.url}/{name}", self._contents(name))
-                if self._is_the_users(output):
+                if self._is_kept_by_user(output):
                     continue
                 if kept < (self.job.keep_versions or 1) and output.files:
                     if output.is_whole:
@@ -165,13 +165,13 @@ class Versions:
         except (RefusedError, PermissionError):
             return None
 
-    def _can_stand(self, output: Output) -> bool:
+    def _is_usable(self, output: Output) -> bool:
         """Whether a version can serve as the job's result, or as a folder that the job may complete."""
         if output.is_whole:
             return not output.misleading
         return not (self.is_elsewhere(output.name) or output.foreign or self.edits.of(output))
 
-    def _is_the_users(self, output: Output) -> bool:
+    def _is_kept_by_user(self, output: Output) -> bool:
         """Whether the user marked a version with KEEP, or changed it. Such a version stays, and is not counted."""
         if any(path.partition("/")[0] == KEEP for path in (*output.foreign, *output.empty_folders)):
             return True

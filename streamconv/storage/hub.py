@@ -60,5 +60,5 @@ def _explained(url: str, kind: type[Exception]) -> Iterator[None]:
         yield
     except Exception as error:  # the client's errors share no base class, and differ between its releases
         cause = re.sub(r"\?\S+", "", str(error).strip().partition("\n")[0])  # a signed URL is a credential
-        cure = "Check the name and the network; for a private or gated model, run `hf auth login`."
-        raise kind(f"{url} cannot be read ({type(error).__name__}: {cause}). {cure}") from None
+        fix = "Check the name and the network; for a private or gated model, run `hf auth login`."
+        raise kind(f"{url} cannot be read ({type(error).__name__}: {cause}). {fix}") from None

@@ -37,7 +37,7 @@ class Pages:
         if ulimits.spare_address_space() is not None:
             return None
         with local.opened(file) as descriptor:
-            if not _hold_off_writers(descriptor):
+            if not _take_read_lease(descriptor):
                 return None
             local.require_same(file, descriptor)
             address = libc.mmap(None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
@@ -60,7 +60,7 @@ class Pages:
         libc.mmap(self.address, len(self.bytes), mmap.PROT_READ, zeros, -1, 0)
 
 
-def _hold_off_writers(descriptor: int) -> bool:
+def _take_read_lease(descriptor: int) -> bool:
     """Takes a read lease on the file, which lasts as long as the map, and returns whether it was granted.
 
     None is granted for another user's file, for one that a writer has open, or outside Linux.

@@ -101,7 +101,7 @@ class Evaluator:
 
     def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
         values = [Values(bits, operand.dtype) for bits, operand in zip(inputs, tensor.inputs, strict=True)]
-        with _blaming(tensor.inputs, tensor.dtype):
+        with _naming_sources_in_errors(tensor.inputs, tensor.dtype):
             return tensor.operation.compute(self.arrays, values, tensor.dtype)
 
 
@@ -118,12 +118,12 @@ def _compute_bands(reader: Reader, source: Computed, start: int, data: Array) ->
         if not is_held:
             reader.hold(inputs)
         values = [Values(evaluator.array(tensor), tensor.dtype) for tensor in inputs]
-        with _blaming(inputs, source.dtype):
+        with _naming_sources_in_errors(inputs, source.dtype):
             out[top - first : rows.stop - first] = operation.compute(arrays, values, rows, source.dtype)
 
 
 @contextmanager
-def _blaming(inputs: Sequence[Tensor], dtype: DType) -> Iterator[None]:
+def _naming_sources_in_errors(inputs: Sequence[Tensor], dtype: DType) -> Iterator[None]:
     """Names the source's tensors in a kernel's error."""
     try:
         yield

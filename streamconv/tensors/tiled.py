@@ -33,13 +33,13 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
         )
         table = np.frombuffer(self.table, np.int64).reshape(-1, len(columns), 3)
         out = np.empty((last - first, *self.shape[1:]), np.uint8)
-        for band in range(first // height, -(-last // height)):
-            top, bottom = max(band * height, first), min((band + 1) * height, last)
-            for corner, data in zip(columns, self.tiles(table[band].tolist()), strict=True):
+        for tile_row in range(first // height, -(-last // height)):
+            top, bottom = max(tile_row * height, first), min((tile_row + 1) * height, last)
+            for corner, data in zip(columns, self.tiles(table[tile_row].tolist()), strict=True):
                 box = out[
                     top - first : bottom - first, *(slice(c, c + n) for c, n in zip(corner, self.tile[1:], strict=True))
                 ]
-                tile = np.frombuffer(data, np.uint8).reshape(self.tile)[top - band * height :]
+                tile = np.frombuffer(data, np.uint8).reshape(self.tile)[top - tile_row * height :]
                 box[...] = tile[*map(slice, box.shape)]  # tiles at the edges are stored whole
         return out.reshape(-1)[start - first * row_bytes : stop - first * row_bytes].data
 

@@ -91,12 +91,12 @@ class Worker:
         if len(windows) > self.open_files:
             windows.sort(key=_source_address)  # so that those which share source rows still go together
         for first in range(0, len(windows), self.open_files):
-            batch = [self._led_in(window) for window in windows[first : first + self.open_files]]
+            batch = [self._with_lead_in_crcs(window) for window in windows[first : first + self.open_files]]
             filled |= {filler.window.path: filler for filler in self._fill(batch)}
         fillers = [filled[window.path] for window in task.windows]
         return Done([f.crcs for f in fillers], [f.receipts for f in fillers], bytes_read=self.reader.bytes_read)
 
-    def _led_in(self, window: Window) -> Window:
+    def _with_lead_in_crcs(self, window: Window) -> Window:
         if window.lead_in is None:
             return window
         (summed,) = self._fill([window.lead_in])
@@ -121,8 +121,8 @@ class Worker:
 
         If their source is too much to hold, as two transposed matrices may be, they go one piece at a time.
         """
-        tile = self._hold([tensor for some in pieces.values() for _, tensor in some])
-        if tile is None and any(len(some) > 1 for some in pieces.values()):
+        tile = self._hold([tensor for own in pieces.values() for _, tensor in own])
+        if tile is None and any(len(own) > 1 for own in pieces.values()):
             for row in zip_longest(*pieces.values()):
                 self._advance({filler: [piece] for filler, piece in zip(pieces, row, strict=True) if piece})
             return
@@ -133,8 +133,8 @@ class Worker:
     def _compare(self, task: Compare) -> dict[int, float]:
         differences: dict[int, float] = {}
         for index, left, right in task.parts:
-            for sides in _in_step((left, right), self.step):
-                for pair in _in_step(sides, self._hold(sides) or self.step):
+            for sides in _matching_slices((left, right), self.step):
+                for pair in _matching_slices(sides, self._hold(sides) or self.step):
                     if (difference := self._difference(*pair)) is not None:
                         differences[index] = max(difference, differences.get(index, 0.0))
         self.reader.finish()
@@ -163,7 +163,7 @@ def _source_address(window: Window) -> tuple[str, int]:
     return next(((view.file.url, view.offset) for view in views if view.file), ("", 0))
 
 
-def _in_step(sides: tuple[Tensor, Tensor] | list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+def _matching_slices(sides: tuple[Tensor, Tensor] | list[Tensor], limit: int) -> Iterator[list[Tensor]]:
     count, step = sides[0].numel, limit // sum(side.dtype.size for side in sides)
     for start in range(0, count, step):
         yield [side.narrow(0, start, min(start + step, count)) for side in sides]

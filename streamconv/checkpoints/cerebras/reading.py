@@ -31,7 +31,9 @@ class Params(Struct, frozen=True):
 
 
 def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
-    file = _the_one(checkpoint, (".yaml", ".yml"), "Give --source-config FILE with the YAML that it was trained with.")
+    file = _only_file(
+        checkpoint, (".yaml", ".yml"), "Give --source-config FILE with the YAML that it was trained with."
+    )
     document = read_yaml(file)
     if not isinstance(params := document.get(SECTION), dict):
         raise RefusedError(f"{file.url} has no `{SECTION}:` section. Give the params file of releases 2.0 to 2.2.")
@@ -42,7 +44,7 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         tensors = stand_ins(arch)
     else:
         inventory = ledger.inventory
-        found = _tensors(_the_one(checkpoint, (".mdl",), "Give the path of the one to convert as SRC."), ledger)
+        found = _tensors(_only_file(checkpoint, (".mdl",), "Give the path of the one to convert as SRC."), ledger)
         inventory.enter(found, lambda name: name.removeprefix(f"{SECTION}."))  # a trainer wraps the model once more
         release = FIRST_RELEASE if any(name in inventory.stored_names for name in OLDER_NAMES) else release
         tensors = {stored.role: inventory.take(stored.name(), stored.shape) for stored in stored_tensors(arch, release)}
@@ -61,11 +63,11 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
     )
 
 
-def _the_one(checkpoint: Checkpoint, endings: tuple[str, ...], cure: str) -> File:
+def _only_file(checkpoint: Checkpoint, endings: tuple[str, ...], fix: str) -> File:
     names = [name for name in checkpoint.files if name.endswith(endings)]
     names = [checkpoint.named] if checkpoint.named in names else names
     if len(names) != 1:
-        raise RefusedError(f"{checkpoint.url} has {some(names) or f'no {endings[0]} file'}. {cure}")
+        raise RefusedError(f"{checkpoint.url} has {some(names) or f'no {endings[0]} file'}. {fix}")
     return checkpoint.files[names[0]]
 
 

@@ -98,7 +98,7 @@ def _own(job: Job) -> dict[str, Family]:
         raise RefusedError(f"family cannot be {job.family!r:.80}. Give a Family, or the path of a file that has one.")
     try:
         path = Path(job.family).expanduser().absolute()
-        defined = _run(path, path.read_bytes())
+        defined = _run_family_file(path, path.read_bytes())
     except Exception as error:
         raise RefusedError(f"--family {job.family} cannot be loaded ({type(error).__name__}: {error}).") from None
     if not defined:
@@ -107,7 +107,7 @@ def _own(job: Job) -> dict[str, Family]:
 
 
 @functools.lru_cache(8)
-def _run(path: Path, code: bytes) -> list[Family]:
+def _run_family_file(path: Path, code: bytes) -> list[Family]:
     """Runs a --family file and returns the families that it defines.
 
     It runs once for as long as it is unchanged, so that its classes stay the same.

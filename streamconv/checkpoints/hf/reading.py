@@ -35,7 +35,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config and (needs_roles or _is_as_the_family_says(config, family, ledger))):
+    if not (family and config and (needs_roles or _matches_family(config, family, ledger))):
         return copying.unchecked(model, ledger)
     arch = family.dialect.read(family.complete_config(config, inventory.stored_names), CONFIG)
     if job.config_only:
@@ -74,7 +74,7 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     return unwrap
 
 
-def _is_as_the_family_says(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
+def _matches_family(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
     """Whether the family describes this checkpoint.
 
     False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family.

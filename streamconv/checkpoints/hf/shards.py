@@ -36,11 +36,11 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
                     f"{checkpoint.url}/{shard} is missing, and {name} lists it. Download or copy it again."
                 )
             held = state_dict(checkpoint.files[shard], ledger)
-            if ghosts := sorted(listed[shard] - held.keys()):
-                raise RefusedError(f"{name} puts {some(ghosts)} in {shard}, which lacks it. Are they from one save?")
-            if strays := sorted(held.keys() - listed[shard]):
+            if missing := sorted(listed[shard] - held.keys()):
+                raise RefusedError(f"{name} puts {some(missing)} in {shard}, which lacks it. Are they from one save?")
+            if unlisted := sorted(held.keys() - listed[shard]):
                 ledger.refuse(
-                    f"{shard} holds {some(strays)}, and {name} does not put it there. Are they from one save?"
+                    f"{shard} holds {some(unlisted)}, and {name} does not put it there. Are they from one save?"
                 )
         return held
 
@@ -49,8 +49,8 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
         for key in held.keys() & tensors.keys():
             ledger.refuse(f"{key} is stored twice, once in {shard}. Are these shards from two different saves?")
         tensors |= held
-    for stray in _unlisted_siblings(checkpoint, set(listed)):
-        ledger.refuse(f"{stray} is numbered as one of the shards, and {name} does not list it. Fix the index.")
+    for sibling in _unlisted_siblings(checkpoint, set(listed)):
+        ledger.refuse(f"{sibling} is numbered as one of the shards, and {name} does not list it. Fix the index.")
     return tensors
 
 

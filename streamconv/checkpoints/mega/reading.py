@@ -80,12 +80,15 @@ def _config(file: File) -> dict[str, Any]:
     with parsing(file, "file of MEGA arguments"):
         require_at_most(file.size, LARGEST_PICKLE, "bytes")
         saved = unpickling.loads(file.read())[0]
-        bag = saved["mega_args"]
-        if bag.kind.module != "__main__" and bag.kind not in (("argparse", "Namespace"), ("types", "SimpleNamespace")):
+        namespace = saved["mega_args"]
+        if namespace.kind.module != "__main__" and namespace.kind not in (
+            ("argparse", "Namespace"),
+            ("types", "SimpleNamespace"),
+        ):
             raise RefusedError(
-                f"{file.url} holds a {'.'.join(bag.kind)} where plain arguments belong. Nothing was run."
+                f"{file.url} holds a {'.'.join(namespace.kind)} where plain arguments belong. Nothing was run."
             )
-        config = {new: bag.state[old] for new, old in SETTINGS.items()}
+        config = {new: namespace.state[old] for new, old in SETTINGS.items()}
         config |= {"num_hidden_layers": saved["depth"], "vocab_size": saved["vocab_size"]}
         if not all(value is None or type(value) in (bool, int, float, str) for value in config.values()):
             raise ValueError("an argument is not a plain value")

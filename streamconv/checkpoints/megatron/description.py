@@ -81,12 +81,12 @@ def architecture(
     by_config = family.dialect.read(config, CONFIG) if family and config else None
     beside = {}
     if RUN_CONFIG in checkpoint.files:
-        beside[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG], is_vouched_for=bool(by_config))
+        beside[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG], has_hf_config=bool(by_config))
         args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
-    told = {f"the args in {checkpoint.url}": args} | beside
+    args_by_source = {f"the args in {checkpoint.url}": args} | beside
     vocab = args.get("vocab_size") or (config or {}).get("vocab_size")
     readings = {}
-    for where, given in told.items():
+    for where, given in args_by_source.items():
         if absent := [key for key in ESSENTIAL if given.get(key) is None]:
             if by_config is None:
                 raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
@@ -148,7 +148,7 @@ def _with_new_names(args: Args) -> Args:
     }
 
 
-def _run_config(file: File, is_vouched_for: bool) -> Args:
+def _run_config(file: File, has_hf_config: bool) -> Args:
     """Reads run_config.yaml as Megatron args.
 
     Megatron-LM nests the transformer's settings within the model's; Bridge has them side by side.
@@ -156,7 +156,7 @@ def _run_config(file: File, is_vouched_for: bool) -> Args:
     document = read_yaml(file)
     with parsing(file, "Megatron run config"):
         builder = document["model"].get("_target_", "GPTModelConfig").rpartition(".")[2]
-        if not is_vouched_for and not re.fullmatch(PLAIN_BUILDERS, builder):
+        if not has_hf_config and not re.fullmatch(PLAIN_BUILDERS, builder):
             raise RefusedError(
                 f"{file.url} builds its model with {builder:.80}, which may compute more than its settings say. "
                 "If it is a model of a family that streamconv knows, give --hf-config with that model's folder."
@@ -177,8 +177,8 @@ def _run_config(file: File, is_vouched_for: bool) -> Args:
             ACTIVATION: None if name in (("silu", "quick_gelu") if gated else ("gelu", "squared_relu")) else name,
         }
         if "old_context_len" in model:  # Megatron-Bridge scales Llama 3.1's rope after it has built the model
-            spelt = model.get("low_freq_factor"), model.get("high_freq_factor"), model["old_context_len"]
-            if spelt != tuple(LLAMA3.values()):
+            scaling = model.get("low_freq_factor"), model.get("high_freq_factor"), model["old_context_len"]
+            if scaling != tuple(LLAMA3.values()):
                 raise RefusedError(f"{file.url} scales the rope in a way that Megatron's args cannot express.")
             args |= {"use_rope_scaling": True, "rope_scaling_factor": model["scale_factor"]}
     return _with_new_names(args)

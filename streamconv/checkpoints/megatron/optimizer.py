@@ -49,13 +49,13 @@ def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
     expected = _parameters(placement)
     for rank in saved.layout.ranks():
         parts = chained(saved.state(rank)["optimizer"])
-        by_place = {(p.model, p.name): p for p in expected[rank]}
+        by_key = {(p.model, p.name): p for p in expected[rank]}
         in_order = [
-            by_place[key, name]
+            by_key[key, name]
             for (at, key), model in saved.models.items()
             if at == rank
             for name in model
-            if (key, name) in by_place
+            if (key, name) in by_key
         ]
         flat = saved.checkpoint.files.get(f"{saved.layout.folder(rank)}/{DISTRIBUTED_OPTIMIZER}")
         buffers = torch_save.load(flat) if flat else None

@@ -61,7 +61,7 @@ class Placement:
         """Where a stored tensor's parts are saved: a list for each expert, or just one list."""
         stored, layout = named.stored, self.layout
         parts, found = self.parts(stored), []
-        homes = [(stage % layout.pp, layout.model_key(stage), name) for stage, name in self._homes(named)]
+        homes = [(stage % layout.pp, layout.model_key(stage), name) for stage, name in self._stages_and_names(named)]
         for expert in range(stored.experts or 1):
             holder, local = divmod(expert, stored.experts // layout.ep) if stored.experts else (None, 0)
             found.append(
@@ -104,7 +104,7 @@ class Placement:
             )
         return [whole.part(_axis(stored), part, count) for part in range(count)]
 
-    def _homes(self, named: Named) -> list[tuple[int, str]]:
+    def _stages_and_names(self, named: Named) -> list[tuple[int, str]]:
         """The virtual stages that hold a tensor, and its name in each."""
         role, name, last = named.stored.role, named.stored.name(), len(self.layout.stage_layers) - 1
         if prefixes := names.prediction_prefixes(role, self.arch):

@@ -103,9 +103,9 @@ class RankFiles:
         found = {"/".join(path): tensor for path, tensor in torch_save.tensors_in(model) if isinstance(tensor, View)}
         if not self.is_legacy:
             return {name: tensor for name, tensor in found.items() if tensor.numel}
-        respelt = {"_norm.": "_layernorm.", ".attention.": ".self_attention.", "/transformer/": "/encoder/"}
+        new_names = {"_norm.": "_layernorm.", ".attention.": ".self_attention.", "/transformer/": "/encoder/"}
         return {
-            re.sub("|".join(map(re.escape, respelt)), lambda m: respelt[m[0]], name): t for name, t in found.items()
+            re.sub("|".join(map(re.escape, new_names)), lambda m: new_names[m[0]], name): t for name, t in found.items()
         }
 
     def _grid(self) -> Layout:
@@ -142,11 +142,11 @@ class RankFiles:
         found = {name: n if type(n := state.get("iteration")) is int else None for name, state in self.saved.items()}
         counts = Counter(found.values())
         usual = self.checkpoint.iteration if self.checkpoint.iteration in counts else counts.most_common(1)[0][0]
-        if strays := [name for name, iteration in found.items() if iteration != usual]:
+        if mismatched := [name for name, iteration in found.items() if iteration != usual]:
             raise RefusedError(
                 *(
                     f"{name}/{FILE} is from iteration {found[name]}, and the others from {usual}. Copy it again."
-                    for name in strays
+                    for name in mismatched
                 )
             )
 
