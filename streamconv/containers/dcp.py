@@ -26,7 +26,10 @@ class Location(NamedTuple):
 
 
 class Index:
-    """Chunks are opened only for the keys that are asked for: most of a training checkpoint may be left behind."""
+    """The keys of a distributed checkpoint, and the lazy tensor under each.
+
+    Chunks are opened only for the keys that are asked for: most of a training checkpoint may be left behind.
+    """
 
     def __init__(self, files: Mapping[str, File], folder: str) -> None:
         if METADATA not in files:
@@ -67,7 +70,7 @@ class Index:
         views = self._open(origin or key, dtype, [(sizes, location) for _, sizes, location in boxes])
         try:
             return (
-                _tile(shape, [(box[0], view) for box, view in zip(boxes, views, strict=True)], ())
+                _join_boxes(shape, [(box[0], view) for box, view in zip(boxes, views, strict=True)], ())
                 if prod(shape)
                 else zeros(shape, dtype)
             )
@@ -104,7 +107,8 @@ class Index:
                 shape,
                 DType((properties["dtype"] if isinstance(properties, dict) else properties[0]).name),
             )
-            require_at_most(chunks := chunks + len(record.state["chunks"]), 4 * MOST_TENSORS, "chunks")
+            chunks += len(record.state["chunks"])
+            require_at_most(chunks, 4 * MOST_TENSORS, "chunks")
             boxes = [(counts(chunk.state["offsets"]), counts(chunk.state["sizes"])) for chunk in record.state["chunks"]]
             if any(o + n > whole for box in boxes for o, n, whole in zip(*box, shape, strict=True) if prod(box[1])):
                 raise ValueError(f"a chunk lies outside {key}")
@@ -112,7 +116,10 @@ class Index:
         return ends
 
     def _open(self, key: str, dtype: DType, chunks: Sequence[tuple[Shape, Location]]) -> Iterator[Tensor]:
-        """Chunks of one shape nearly always begin with the same bytes, and then need not be parsed again."""
+        """Yields a view of each chunk's data.
+
+        Chunks of one shape nearly always begin with the same bytes, and then need not be parsed again.
+        """
         kinds = [(sizes, dtype, location.stop - location.start) for sizes, location in chunks]
         for kind, (sizes, location) in zip(kinds, chunks, strict=True):
             if kind not in self._heads:
@@ -136,13 +143,19 @@ class Index:
 
 
 def _may_end_at(file: File, end: int) -> bool:
-    """After the last listed chunk may come streamconv's padding, or chunks whose keys someone took out of the list."""
+    """Whether the bytes after `end`, where the last listed chunk stops, are harmless.
+
+    They may be streamconv's padding, or chunks whose keys someone took out of the metadata.
+    """
     rest = file.read(end, end + DATA_ALIGNMENT)
     return rest.startswith(b"PK\x03\x04") or (len(rest) < DATA_ALIGNMENT and not any(rest))
 
 
-def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
-    """Cuts along one axis after another at every edge. Each piece must then lie in exactly one box."""
+def _join_boxes(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Tensor:
+    """Joins boxes into one tensor. Raises ValueError if they overlap or leave a gap.
+
+    It cuts along one axis after another at every edge. Each piece must then lie in exactly one box.
+    """
     axis = len(corner)
     if axis == len(shape) and len(boxes) == 1:
         return boxes[0][1]
@@ -154,4 +167,4 @@ def _tile(shape: Shape, boxes: list[tuple[Shape, Tensor]], corner: Shape) -> Ten
         start = offsets[axis]
         for n in range(bisect_left(edges, start), bisect_left(edges, start + tensor.shape[axis])):
             slabs[n].append((offsets, tensor.narrow(axis, edges[n] - start, edges[n + 1] - start)))
-    return concat([_tile(shape, slab, (*corner, edge)) for edge, slab in zip(edges, slabs, strict=False)], axis)
+    return concat([_join_boxes(shape, slab, (*corner, edge)) for edge, slab in zip(edges, slabs, strict=False)], axis)

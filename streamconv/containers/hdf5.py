@@ -68,7 +68,7 @@ def _view(file: File, root: Any, name: str, origin: str, may_follow: bool = True
         raise ValueError(f"{origin} has an unexpected type")
     if dataset.chunks:
         return stored(_tiled(file, dataset, dtype.size), 0, shape, dtype, origin)
-    if (offset := dataset.id.get_offset()) is None:  # a few bytes within the structure
+    if (offset := dataset.id.get_offset()) is None:  # a few bytes stored within the HDF5 structure
         require_at_most(dataset.nbytes, dataset.id.get_storage_size(), f"bytes in {origin}, unwritten ones included")
         return stored(Literal(dataset[()].tobytes()), 0, shape, dtype, origin)
     view = stored(file, offset, shape, dtype, origin)
@@ -99,9 +99,9 @@ def _tiled(file: File, dataset: Any, size: int) -> Tiled:
 
 
 def lay_out(section: str, tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
-    """Contiguous datasets, which h5py places and never fills."""
-    sketch, places = _Sketch(), []
-    with h5py.File(sketch, "w", alignment_threshold=1, alignment_interval=8) as root:
+    """Lays out an HDF5 file of contiguous datasets, which h5py places and never fills."""
+    sparse, offsets = _SparseFile(), []
+    with h5py.File(sparse, "w", alignment_threshold=1, alignment_interval=8) as root:
         root.attrs["__version__"] = WRITTEN_VERSION
         root.attrs["__spec__"] = pickles.dumps(_spec({section: _spec(dict.fromkeys(tensors, _LEAF))})).hex()
         for name, tensor in tensors.items():
@@ -111,12 +111,12 @@ def lay_out(section: str, tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
             kind = "int16" if tensor.dtype is DType.BF16 else tensor.dtype.value
             dataset = root.create_dataset(f"{section}.{name}", tensor.shape, kind, dcpl=properties, track_times=False)
             dataset.attrs.update({"__H5_TYPE__": "TorchTensorH5Type", "is_bfloat16": tensor.dtype is DType.BF16})
-            places.append((dataset.id.get_offset(), name))
+            offsets.append((dataset.id.get_offset(), name))
     extents = Extents()
-    for offset, name in sorted(places):
-        extents.write(sketch.between(extents.size, offset))
+    for offset, name in sorted(offsets):
+        extents.write(sparse.between(extents.size, offset))
         extents.place(tensors[name], name)
-    extents.write(sketch.between(extents.size, sketch.size))
+    extents.write(sparse.between(extents.size, sparse.size))
     return extents.finish()
 
 
@@ -130,7 +130,7 @@ def _spec(children: Mapping[str, Record]) -> Record:
     )
 
 
-class _Sketch(io.RawIOBase):
+class _SparseFile(io.RawIOBase):
     """A sparse file in memory."""
 
     PAGE = 4096

@@ -18,7 +18,10 @@ from streamconv.workers.worker import Allowance, Done, Worker
 
 
 class Fitness(Struct, frozen=True):
-    """`problem` keeps the node from working. `can_share_files`: its view of DST takes writers on several nodes."""
+    """An actor's report on whether its node can do the job.
+
+    `problem` keeps the node from working. `can_share_files`: its view of DST takes writers on several nodes.
+    """
 
     problem: str
     can_share_files: bool
@@ -26,7 +29,7 @@ class Fitness(Struct, frozen=True):
 
 class Actor:
     def introduce(self, home: str | None) -> tuple[str, str, str]:
-        """Its node, its host and its version. This signature must stay, so that any two versions can tell."""
+        """Returns the actor's node, host and version. The signature must not change: any two versions rely on it."""
         if home:  # a private cluster is started with a home of its own, which has no credentials
             os.environ["HOME"] = home
         self.node = ray.get_runtime_context().get_node_id()
@@ -38,7 +41,7 @@ class Actor:
         self.allowance = Allowance.among(WORKERS_PER_GPU if on_gpu else 1, memory)
         self.copies, self.threads = copies, threading.local()
         self.device: str | None = None
-        problem = self._unseen(sources, shared) or (self._take_gpu() if on_gpu else "")
+        problem = self._visibility_problem(sources, shared) or (self._take_gpu() if on_gpu else "")
         return Fitness(problem, can_share_files=not shared or mounts.takes_writers_on_several_nodes(shared))
 
     def run(self, task: Task) -> Done | StreamconvError:
@@ -52,7 +55,7 @@ class Actor:
         name = self.node[:8] + "".join(f"/gpu{gpu}" for gpu in ray.get_gpu_ids())
         return replace(done, by_node={name: task.size if isinstance(task, Fill) else 0})
 
-    def _unseen(self, sources: Sequence[File], shared: str) -> str:
+    def _visibility_problem(self, sources: Sequence[File], shared: str) -> str:
         for file in sources:
             try:
                 if "://" not in file.url:

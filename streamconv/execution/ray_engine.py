@@ -1,4 +1,4 @@
-"""Tasks on Ray actors: one for each GPU or core, fed as it finishes, and replaced when it dies or falls silent."""
+"""Tasks on Ray actors: one for each GPU or core, fed as it finishes, and replaced when it dies or times out."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ POLL_SECONDS = 0.25
 
 
 class Member:
-    """An actor. It is introduced, then prepared, then ready; `calls` are those it has not answered."""
+    """The driver's record of an actor, which is introduced, then prepared, then ready. `calls` are unanswered."""
 
     def __init__(self, actor: Any, introduction: Any) -> None:
         self.actor = actor
@@ -58,14 +58,17 @@ class RayEngine:
         self.counted = 0.0
 
     def prepare(self, sources: Sequence[File], shared: str, rehearsal: bool = False) -> None:
-        """On a cluster, workers read hub files by range: a download would land on the driver's node alone."""
+        """Starts the actors, and waits until they are ready to work.
+
+        On a cluster, workers read hub files by range: a download would land on the driver's node alone.
+        """
         copies = downloads(sources) if self.is_private and not rehearsal else {}
         memory = self.job.memory // (WORKERS_PER_GPU if self.on_gpu else 1) if self.job.memory else WORKER_MEMORY
         self.briefing = ray.put(list(sources)), shared, copies, memory, self.on_gpu
         self.owners, self.backlog = None, Backlog({}, None, Counter())
         for member in self.members:
             if member.node:
-                self._brief(member)
+                self._send_prepare(member)
         began = time.monotonic()
         while True:
             self._poll(may_refuse=True)
@@ -91,7 +94,7 @@ class RayEngine:
                 raise UnfinishedError("Every Ray worker is gone. Run the job again on a live cluster: it resumes.")
             last_seen |= {member.node: now for member in self.members}
             for node in self.backlog.awaited_nodes():
-                if now - last_seen.setdefault(node, now) > OWNER_SECONDS:  # it may wake up, and write them still
+                if now - last_seen.setdefault(node, now) > OWNER_SECONDS:  # it may still wake up and write to its files
                     raise StartOverError(f"Node {node[:8]} is lost, and no other may write to the files that it began.")
             for result in self._poll(may_refuse=False):
                 remaining -= 1
@@ -109,7 +112,8 @@ class RayEngine:
         for depth in range(TASKS_IN_FLIGHT):
             for member in self.members:
                 if member.ready and len(member.calls) == depth and (share := self.backlog.take(member.node, workers)):
-                    member.heard = member.heard if depth else time.monotonic()
+                    if depth == 0:  # it was idle, so its timeout starts now
+                        member.heard = time.monotonic()
                     member.calls[member.actor.run.remote(share.task)] = share
 
     def _capacity(self) -> int:
@@ -117,12 +121,17 @@ class RayEngine:
         return sum(int(min(has.get(name, 0) / need for name, need in self.needs.items())) for has in nodes)
 
     def _grow(self, may_refuse: bool) -> None:
-        """An actor that has no room stays pending, which is how the autoscaler is asked for a node."""
+        """Starts actors until there are as many as --workers asks for, or as the cluster has room for.
+
+        An actor that has no room stays pending, which is how the autoscaler is asked for a node.
+        """
         capacity = self._capacity()
         if not capacity and may_refuse and (self.is_private or not self.job.workers):
-            nobody = f"No Ray node has {self.needs}. Give --workers N to ask the autoscaler, or change --ray-resources."
-            cure = "Mount the same storage at the same path, and install the same streamconv, on the nodes that work."
-            raise RefusedError(*([*self.unfit.values(), cure] if self.unfit else [nobody]))
+            no_node = (
+                f"No Ray node has {self.needs}. Give --workers N to ask the autoscaler, or change --ray-resources."
+            )
+            fix = "Mount the same storage at the same path, and install the same streamconv, on the nodes that work."
+            raise RefusedError(*([*self.unfit.values(), fix] if self.unfit else [no_node]))
         custom = {name: need for name, need in self.needs.items() if name not in ("CPU", "GPU")}
         given_up = max(self.failed_starts - MOST_ATTEMPTS, 0)  # places on a node where actors do not start
         for _ in range((self.job.workers or capacity) - given_up - len(self.members)):
@@ -144,9 +153,9 @@ class RayEngine:
             self.counted = now
             for member in list(self.members):
                 attempts = max((self.attempts[share] for share in member.calls.values()), default=0)
-                patience = self.job.task_timeout * 2 ** min(attempts, MOST_ATTEMPTS)
-                if member.node and member.calls and now - member.heard > patience:
-                    self._lose(member, f"was silent for {patience:g} s")
+                allowed_silence = self.job.task_timeout * 2 ** min(attempts, MOST_ATTEMPTS)
+                if member.node and member.calls and now - member.heard > allowed_silence:
+                    self._drop_failed(member, f"was silent for {allowed_silence:g} s")
             self._grow(may_refuse)
         callers = {call: member for member in self.members for call in member.calls}
         if not callers:
@@ -154,14 +163,14 @@ class RayEngine:
             return []
         ray.wait(list(callers), timeout=POLL_SECONDS)
         answered, _ = ray.wait(list(callers), num_returns=len(callers), timeout=0)
-        results = [self._hear(callers[call], call) for call in answered if callers[call] in self.members]
+        results = [self._handle_answer(callers[call], call) for call in answered if callers[call] in self.members]
         return [result for result in results if result]
 
-    def _hear(self, member: Member, call: Any) -> tuple[int, Done] | None:
+    def _handle_answer(self, member: Member, call: Any) -> tuple[int, Done] | None:
         try:
             answer = ray.get(call)
         except RayError as error:
-            self._lose(member, f"failed ({str(error).strip().splitlines()[-1]})")
+            self._drop_failed(member, f"failed ({str(error).strip().splitlines()[-1]})")
             return None
         share = member.calls.pop(call)
         member.heard = time.monotonic()
@@ -172,7 +181,7 @@ class RayEngine:
         if not member.node:
             member.node, member.host, version = answer
             if version == __version__:
-                self._brief(member)
+                self._send_prepare(member)
             else:
                 self._exclude(member, f"runs streamconv {version}, and the driver {__version__}")
         elif answer.problem:
@@ -183,7 +192,7 @@ class RayEngine:
             member.ready, member.can_share_files = True, answer.can_share_files
         return None
 
-    def _brief(self, member: Member) -> None:
+    def _send_prepare(self, member: Member) -> None:
         member.ready, member.heard = False, time.monotonic()
         member.calls = {member.actor.prepare.remote(*self.briefing): None}
 
@@ -192,11 +201,14 @@ class RayEngine:
             self.unfit[member.node] = f"Node {member.host} ({member.node[:8]}) {problem}."
             log.warning("%s It gets no work.", self.unfit[member.node])
         for other in [other for other in self.members if other is member or not other.node]:
-            self._dismiss(other)  # those still pending might be placed on that node
+            self._kill(other)  # those still pending might be placed on that node
 
-    def _lose(self, member: Member, cause: str) -> None:
-        """Its tasks run again elsewhere. Should it wake up, it writes the same bytes or finds its drafts gone."""
-        self._dismiss(member)
+    def _drop_failed(self, member: Member, cause: str) -> None:
+        """Drops a failed actor and requeues its tasks.
+
+        If it wakes up, it writes the same bytes or finds its drafts gone.
+        """
+        self._kill(member)
         shares = [share for share in member.calls.values() if share is not None]
         self.backlog.give_back(shares)
         if not member.node:
@@ -208,7 +220,7 @@ class RayEngine:
         if self.attempts[None] >= MOST_ATTEMPTS and not self.members:
             raise UnfinishedError(f"Ray workers do not start: the last {cause}. Is streamconv installed on every node?")
 
-    def _dismiss(self, member: Member) -> None:
+    def _kill(self, member: Member) -> None:
         self.members.remove(member)
         ray.kill(member.actor)
 

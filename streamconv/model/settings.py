@@ -39,7 +39,8 @@ class Fields:
         setting = self._settings[field]
         value = setting.read(self._config, self) if isinstance(setting, Key | Derived) else setting
         try:
-            setattr(self, field, value := msgspec.convert(value, _types(self._class)[field]))
+            value = msgspec.convert(value, _types(self._class)[field])
+            setattr(self, field, value)
         except msgspec.ValidationError as error:
             raise ValueError(f"{_label(setting, field)} cannot be {value!r:.80} ({error})") from None
         return value
@@ -65,7 +66,12 @@ class Key(Struct, frozen=True):
         given = [config[name] for name in (self.name, *self.aliases) if config.get(name) is not None]
         if any(value != given[0] for value in given):
             raise ValueError(f"{self.name} and {' and '.join(self.aliases)} disagree")
-        value = given[0] if given else self.null if self.name in config and self.null is not REQUIRED else self.default
+        if given:
+            value = given[0]
+        elif self.name in config and self.null is not REQUIRED:
+            value = self.null
+        else:
+            value = self.default
         if value is REQUIRED:
             raise ValueError(f"{self.name} is missing")
         if callable(value):
@@ -100,7 +106,7 @@ Settings = Mapping[str, Setting]
 
 
 class Dialect(Struct, frozen=True):
-    """`settings` gives each field a Key, a Derived or a constant.
+    """How one kind of config spells an Architecture. `settings` gives each field a Key, a Derived or a constant.
 
     `only` lists the keys that would change the arithmetic in ways that have no field, each with its harmless value.
     `own_kinds` are blocks besides those that ship.
@@ -149,7 +155,7 @@ class Dialect(Struct, frozen=True):
         return config
 
     def cannot_express(self, architecture: Architecture) -> list[str]:
-        """The fields that would be lost."""
+        """The fields that would be lost by writing `architecture` in this dialect."""
         fields, values = Fields(self, self.write(architecture)), {}
         for field in self.settings:
             try:
@@ -159,7 +165,10 @@ class Dialect(Struct, frozen=True):
         return architecture.differences(self.architecture_class(**values))
 
     def require_expressible(self, arch: Architecture, target: str, source: "Dialect | None" = None) -> None:
-        """The message uses the source's word for a field where there is one."""
+        """Refuses an architecture that this dialect cannot express.
+
+        The message uses the source's word for a field where there is one.
+        """
         if lost := self.cannot_express(arch):
             raise RefusedError(
                 *(
@@ -183,7 +192,7 @@ class Dialect(Struct, frozen=True):
 
 
 def flattened(config: Config) -> Config:
-    """A key within a section is `section.key`."""
+    """The config, with each key of a section also under `section.key`."""
     sections = {name: value for name, value in config.items() if isinstance(value, dict)}
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()} | {**config}
 
@@ -194,7 +203,7 @@ def unless_usual(key: Key) -> Derived:
 
 
 def also_read_as(alias: str, key: Key) -> Derived:
-    """A key that is also read under another name, as transformers takes its common names for a family's own."""
+    """A key that is also read under `alias`, as transformers accepts its common names for a family's own."""
     return Derived(key.name, replace(key, aliases=(alias,)).read, key.write)
 
 

@@ -47,7 +47,7 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
     """The manifest as far as it is known without planning, which is enough to tell that a job is done already."""
     sources = checkpoint.identity
     if isinstance(job.family, str) and (path := Path(job.family).expanduser()).is_file():
-        code = path.read_bytes()  # Ray unpacks a job's files anew each time, so its time says nothing
+        code = path.read_bytes()  # Ray unpacks a job's files anew each time, so the mtime is useless
         sources += (File(path.name, len(code), f"{crc32(code):08x}"),)
     return Manifest(
         streamconv_version=__version__,
@@ -63,7 +63,7 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
 
 
 def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Model:
-    """A reader learns of the target only what it `needs`."""
+    """Reads the checkpoint as a Model. A reader learns of the target only what it `needs`."""
     with ledger.gathering():
         return FORMATS[checkpoint.format].read(checkpoint, replace(job, to=""), needs, ledger)
     ledger.stop_if_refused()
@@ -71,13 +71,16 @@ def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Mode
 
 
 def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) -> Planned:
-    """`problems` are those found elsewhere, to be reported with the rest."""
+    """Plans the job from headers alone, or refuses it with every problem found.
+
+    `problems` are those found elsewhere, to be reported with the rest.
+    """
     target, ledger = target_of(job), Ledger(job.drop)
-    ledger.problems += [*problems, *_idle_options(job, target)]
+    ledger.problems += [*problems, *_inapplicable_options(job, target)]
     source = read(job, checkpoint, target.needs, ledger)
     with ledger.gathering():
         _require_offered(source, target)
-        written = target.write(_changed(source, job, ledger), job, ledger)
+        written = target.write(_transformed(source, job, ledger), job, ledger)
     ledger.stop_if_refused()
     inventory = ledger.inventory
     plan = Plan(tuple(written.files), () if job.config_only else tuple(inventory.checks), written.entry)
@@ -87,18 +90,18 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     return Planned(plan, source, written, inventory.dropped, tuple(dict.fromkeys(ledger.notes)))
 
 
-def _idle_options(job: Job, target: Format) -> list[str]:
+def _inapplicable_options(job: Job, target: Format) -> list[str]:
     problems = []
     for name in (name for name in job.content if name in FOR_SOME_TARGETS and name not in target.options):
-        cure = f"It is for {', '.join(other for other, format in TARGETS.items() if name in format.options)}."
+        fix = f"It is for {', '.join(other for other, format in TARGETS.items() if name in format.options)}."
         if target.name == "hf" and name in ("tp", "pp", "ep"):
-            cure = "Leave it out: serving engines such as vLLM split an hf checkpoint as they load it."
-        problems.append(f"{flag(name)} means nothing for --to {target.name}. {cure}")
+            fix = "Leave it out: serving engines such as vLLM split an hf checkpoint as they load it."
+        problems.append(f"{flag(name)} means nothing for --to {target.name}. {fix}")
     return problems
 
 
 def _require_offered(model: Model, target: Format) -> None:
-    """A pair of family and format is offered only where it has been proved."""
+    """Refuses a pair of family and format that has not been proved."""
     kind = str((model.config or {}).get("model_type"))
     is_same_kind = FORMATS[model.format].reader == target.reader
     is_open = target.takes_others and kind not in FAMILIES and bool(model.tensors)
@@ -107,7 +110,7 @@ def _require_offered(model: Model, target: Format) -> None:
         raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.")
 
 
-def _changed(model: Model, job: Job, ledger: Ledger) -> Model:
+def _transformed(model: Model, job: Job, ledger: Ledger) -> Model:
     if job.dtype or ledger.problems:  # after a problem, stand-ins of any dtype are among the tensors
         model = in_dtype(model, DType.named(job.dtype or "fp32"))
     if job.extra_vocab and model.tensors:

@@ -9,7 +9,10 @@ LONG_RUN = 128 << 10
 
 
 def segments(tensor: Tensor) -> list[Tensor]:
-    """Cuts at the seams of the recipe. So the queries of a fused QKV are read without the keys between them."""
+    """Cuts a tensor into segments, where its recipe joins parts.
+
+    So the queries of a fused QKV are read without the keys between them.
+    """
     if isinstance(tensor, View):
         if tensor.is_contiguous:
             return [tensor]
@@ -38,7 +41,7 @@ def tiles(tensor: Tensor, limit: int) -> list[Tensor]:
 
 
 def _has_long_rows(view: View) -> bool:
-    if len(view.shape) < 2 or not view.nbytes >= LONG_RUN * view.shape[0] > 0:
+    if len(view.shape) < 2 or view.shape[0] == 0 or view.nbytes < LONG_RUN * view.shape[0]:
         return False
     row = view.select(0)
     return isinstance(row, View) and row.is_contiguous

@@ -1,4 +1,4 @@
-"""What arithmetic is to the rest of streamconv. An operation is pickled for the workers, and never changes.
+"""The interfaces of arithmetic. An operation is pickled for the workers, and never changes.
 
 One kernel serves numpy and torch: `arrays.xp` is the library, and arrays hold raw bits (see `arrays.py`).
 """
@@ -30,7 +30,7 @@ class _Kernel:
 
 
 class Operation(_Kernel, ABC):
-    """Each element of the result depends on the same element of each input, and on nothing else."""
+    """An elementwise operation: each element of the result depends only on the same element of each input."""
 
     @abstractmethod
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
@@ -38,7 +38,7 @@ class Operation(_Kernel, ABC):
 
 
 class BandOperation(_Kernel, ABC):
-    """Its result is made in bands of whole rows, on a grid that no task or rank can move."""
+    """An operation whose result is made in bands of whole rows, on a grid that no task or rank can move."""
 
     @property
     def rows_together(self) -> int:

@@ -33,13 +33,13 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
         )
         table = np.frombuffer(self.table, np.int64).reshape(-1, len(columns), 3)
         out = np.empty((last - first, *self.shape[1:]), np.uint8)
-        for band in range(first // height, -(-last // height)):
-            top, bottom = max(band * height, first), min((band + 1) * height, last)
-            for corner, data in zip(columns, self.tiles(table[band].tolist()), strict=True):
+        for tile_row in range(first // height, -(-last // height)):
+            top, bottom = max(tile_row * height, first), min((tile_row + 1) * height, last)
+            for corner, data in zip(columns, self.tiles(table[tile_row].tolist()), strict=True):
                 box = out[
                     top - first : bottom - first, *(slice(c, c + n) for c, n in zip(corner, self.tile[1:], strict=True))
                 ]
-                tile = np.frombuffer(data, np.uint8).reshape(self.tile)[top - band * height :]
+                tile = np.frombuffer(data, np.uint8).reshape(self.tile)[top - tile_row * height :]
                 box[...] = tile[*map(slice, box.shape)]  # tiles at the edges are stored whole
         return out.reshape(-1)[start - first * row_bytes : stop - first * row_bytes].data
 
@@ -59,7 +59,11 @@ class Tiled(Struct, frozen=True, gc=False, cache_hash=True):
 
 
 def _unframed(data: memoryview, size: int) -> Buffer:
-    """The size in all and of a block, then each block after its stored size. One that did not shrink is raw."""
+    """Decompresses a tile in the framing of HDF5's LZ4 filter.
+
+    It has the total size and the size of an LZ4 block, then each block after its stored size. A block that did not
+    shrink is stored raw.
+    """
     from lz4.block import LZ4BlockError, decompress
 
     total, block = struct.unpack_from(">QI", data)
@@ -68,7 +72,8 @@ def _unframed(data: memoryview, size: int) -> Buffer:
     at, blocks = 12, []
     for done in range(0, size, block):
         (stored,), plain = struct.unpack_from(">I", data, at), min(block, size - done)
-        payload = data[at + 4 : (at := at + 4 + stored)]
+        payload = data[at + 4 : at + 4 + stored]
+        at += 4 + stored
         try:
             blocks.append(payload if stored == plain else decompress(payload, plain))
         except LZ4BlockError as error:

@@ -73,7 +73,8 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         ledger.notes.append("layerdrop, which only training uses, has no counterpart in flash-attn.")
     config: dict[str, Any] = {"model_type": "gpt2"} | FLASH.write(model.arch) | {"pad_vocab_size_multiple": multiple}
     config |= {new: source[old] for old, new in CARRIED.items() if old in source}
-    config |= {"fused_bias_fc": True} if tp > 1 else {}  # its parallel layers insist
+    if tp > 1:
+        config["fused_bias_fc"] = True  # its parallel layers require this
     stored_tensors = bind(RULES, model.arch.having(vocab=rows), "flash-attn")
     ranks = [_state_dict(model, stored_tensors, rank, tp) for rank in range(tp)]
     if job.config_only:
@@ -106,7 +107,10 @@ def _require_divisible(arch: Architecture, rows: int, tp: int, job: Job) -> None
 
 
 def _state_dict(model: Model, stored_tensors: list[StoredTensor], rank: int, tp: int) -> dict[str, Tensor]:
-    """One rank's. Attention is cut by whole heads, the odd ones going to the first ranks, and fused on each rank."""
+    """Returns the state dict of one TP rank.
+
+    Attention is cut by whole heads, the remainder going to the first ranks, and fused on each rank.
+    """
     share, odd = divmod(model.arch.heads, tp)
     first, last = ((n * share + min(n, odd)) * model.arch.head_dim for n in (rank, rank + 1))
     tensors = {}
@@ -121,7 +125,7 @@ def _state_dict(model: Model, stored_tensors: list[StoredTensor], rank: int, tp:
                 if (whole := model.tensors[role])
             }
             tensors[stored.name()] = stored.resized(parts).pack(parts)
-        elif stored.rule.split is None or not rank:  # the bias of a linear that is cut by columns is added once
+        elif stored.rule.split is None or rank == 0:  # the bias of a linear that is cut by columns is added once
             tensors[stored.name()] = stored.pack(model.tensors)
     if model.arch.tied:  # its loader wants the head under its own name too
         tensors["lm_head.weight"] = model.tensors[EMBEDDING].part(0, rank, tp)

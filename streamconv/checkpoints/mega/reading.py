@@ -80,12 +80,15 @@ def _config(file: File) -> dict[str, Any]:
     with parsing(file, "file of MEGA arguments"):
         require_at_most(file.size, LARGEST_PICKLE, "bytes")
         saved = unpickling.loads(file.read())[0]
-        bag = saved["mega_args"]
-        if bag.kind.module != "__main__" and bag.kind not in (("argparse", "Namespace"), ("types", "SimpleNamespace")):
+        namespace = saved["mega_args"]
+        if namespace.kind.module != "__main__" and namespace.kind not in (
+            ("argparse", "Namespace"),
+            ("types", "SimpleNamespace"),
+        ):
             raise RefusedError(
-                f"{file.url} holds a {'.'.join(bag.kind)} where plain arguments belong. Nothing was run."
+                f"{file.url} holds a {'.'.join(namespace.kind)} where plain arguments belong. Nothing was run."
             )
-        config = {new: bag.state[old] for new, old in SETTINGS.items()}
+        config = {new: namespace.state[old] for new, old in SETTINGS.items()}
         config |= {"num_hidden_layers": saved["depth"], "vocab_size": saved["vocab_size"]}
         if not all(value is None or type(value) in (bool, int, float, str) for value in config.values()):
             raise ValueError("an argument is not a plain value")
@@ -106,7 +109,7 @@ def _config(file: File) -> dict[str, Any]:
 
 
 def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, Shape]]:
-    """The original's name, transformers' name, and the shape."""
+    """Yields each tensor's name in the original, its name in transformers, and its shape."""
     width, shared, inner, ema, ffn, positions = (config[key] for key in SIZES)
     vocab = config["vocab_size"]
     renamed: dict[str, tuple[str, Shape]] = {
@@ -124,14 +127,14 @@ def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, Shape]]:
         same = {"mega_layer.rel_pos_bias.alpha": (1, shared), "mega_layer.rel_pos_bias._float_tensor": (1,)}
     linears = {"mega_layer.v_proj": (inner, width), "mega_layer.h_proj": (width, inner)}
     linears |= {"mega_layer.mx_proj": (shared + inner + 2 * width, width)}
-    linears |= {"nffn.fc1": (ffn, width), "nffn.fc2": (width, ffn)} if ffn else {}
+    if ffn:
+        linears |= {"nffn.fc1": (ffn, width), "nffn.fc2": (width, ffn)}
     for name, shape in linears.items():
         same |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    norm_shapes: dict[str, Shape] = {"scalar": (1,), "num_batches_tracked": ()}
     for part in ("mega_layer", "nffn") if ffn else ("mega_layer",):
         for param in NORMS[config["normalization_type"]]:
-            same[f"{part}.norm.norm.{param}"] = (
-                (1,) if param == "scalar" else () if param == BATCH_NORM[-1] else (width,)
-            )
+            same[f"{part}.norm.norm.{param}"] = norm_shapes.get(param, (width,))
     yield "embedding_layer.weight", "mega.embedding_layer.word_embeddings.weight", (vocab, width)
     for layer in range(config["num_hidden_layers"]):
         for old, (new, stored) in renamed.items():

@@ -23,7 +23,7 @@ from streamconv.tensors import Tensor, View
 
 DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
 EMBEDDINGS = ("embedding.word_embeddings.weight", names.LEGACY + "embedding/word_embeddings/weight")
-PAI_HEAD = "lm_head/weight"  # Pai's converter puts the head on the first stage as well, where its model never looks
+PAI_HEAD = "lm_head/weight"  # Pai's converter also puts the head on the first stage, where it is unused
 
 
 class RankFiles:
@@ -35,7 +35,9 @@ class RankFiles:
                 with ledger.gathering():
                     self.saved[path.partition("/")[0]] = _state(torch_save.load(file, f"{path}/"), file.url)
         if not self.saved:
-            raise RefusedError(*() if ledger.problems else [f"{checkpoint.url} has no mp_rank_*/{FILE}."])
+            if ledger.problems:  # they say why no file could be read
+                raise RefusedError()
+            raise RefusedError(f"{checkpoint.url} has no mp_rank_*/{FILE}.")
         self.common = next(iter(self.saved.values()))
         self.is_legacy = "language_model" in self.common.get("model", self.common.get("model0", ()))
         self.format = "megatron-legacy" if self.is_legacy else "megatron"
@@ -89,7 +91,8 @@ class RankFiles:
             first = replicas[0]._replace(rank=replicas[0].rank._replace(pp=0), model=self.layout.model_key(0))
             tolerated = [self._label(first._replace(name=n)) for n in (PAI_HEAD, names.HEAD, names.LEGACY_TIED_HEAD)]
             spare = [label for label in tolerated if label in inventory.unclaimed and label not in labels]
-            labels += spare if stored.role == EMBEDDING else []
+            if stored.role == EMBEDDING:
+                labels += spare
             if stored.role == HEAD and spare:
                 labels = [label for label in labels if label in inventory.unclaimed] + spare[:1]
         if any(body in labels[0] for body in names.PREDICTION_BODIES):  # under either name
@@ -100,9 +103,9 @@ class RankFiles:
         found = {"/".join(path): tensor for path, tensor in torch_save.tensors_in(model) if isinstance(tensor, View)}
         if not self.is_legacy:
             return {name: tensor for name, tensor in found.items() if tensor.numel}
-        respelt = {"_norm.": "_layernorm.", ".attention.": ".self_attention.", "/transformer/": "/encoder/"}
+        new_names = {"_norm.": "_layernorm.", ".attention.": ".self_attention.", "/transformer/": "/encoder/"}
         return {
-            re.sub("|".join(map(re.escape, respelt)), lambda m: respelt[m[0]], name): t for name, t in found.items()
+            re.sub("|".join(map(re.escape, new_names)), lambda m: new_names[m[0]], name): t for name, t in found.items()
         }
 
     def _grid(self) -> Layout:
@@ -111,7 +114,12 @@ class RankFiles:
             tp, *others = (1 + max(column) for column in zip(*map(_numbers, self.saved), strict=False))
             # One suffix may be PP or EP. Only with EP does every file have the embedding.
             is_ep = all(EMBEDDINGS[0] in state.get("model", ()) for state in self.saved.values())
-            pp, ep = [1, *others][-2:] if is_ep and others else [*others, 1, 1][:2]
+            if len(others) == 2:
+                pp, ep = others
+            elif others:
+                pp, ep = (1, others[0]) if is_ep else (others[0], 1)
+            else:
+                pp, ep = 1, 1
             args = {SIZE_ARGS["tp"]: tp, SIZE_ARGS["pp"]: pp, SIZE_ARGS["ep"]: ep} | args
         layout = replace(Layout.from_args(args), vpp=sum(bool(re.fullmatch(r"model\d*", str(k))) for k in self.common))
         if layout.tp * layout.pp * layout.ep * layout.etp > MOST_RANKS * layout.tp:
@@ -134,11 +142,11 @@ class RankFiles:
         found = {name: n if type(n := state.get("iteration")) is int else None for name, state in self.saved.items()}
         counts = Counter(found.values())
         usual = self.checkpoint.iteration if self.checkpoint.iteration in counts else counts.most_common(1)[0][0]
-        if strays := [name for name, iteration in found.items() if iteration != usual]:
+        if mismatched := [name for name, iteration in found.items() if iteration != usual]:
             raise RefusedError(
                 *(
                     f"{name}/{FILE} is from iteration {found[name]}, and the others from {usual}. Copy it again."
-                    for name in strays
+                    for name in mismatched
                 )
             )
 
@@ -154,7 +162,7 @@ class RankFiles:
             raise RefusedError(
                 f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {arch.layers}."
             )
-        every = [name for (rank, _), model in self.models.items() if not rank.tp + rank.ep for name in model]
+        every = [name for (rank, _), model in self.models.items() if rank.tp == rank.ep == 0 for name in model]
         return replace(
             layout.with_stage_layers(tuple(counts)),
             megatron_impl="te" if any(".layer_norm_" in name for name in every) or self.is_legacy else "local",
@@ -179,7 +187,10 @@ def _is_old_grouped(name: str) -> bool:
 
 
 def _ungrouped(model: dict[str, View], experts: int, hidden: int) -> dict[str, View]:
-    """GroupedMLP, last in megatron-core 0.16, keeps a rank's experts end to end, each as (inputs, outputs)."""
+    """Splits GroupedMLP's weights into a tensor for each expert.
+
+    GroupedMLP, last in megatron-core 0.16, keeps a rank's experts end to end, each as (inputs, outputs).
+    """
     found = {}
     for name, tensor in model.items():
         if _is_old_grouped(name) and experts and tensor.is_contiguous and tensor.numel % (experts * hidden) == 0:
