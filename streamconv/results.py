@@ -10,8 +10,10 @@ from streamconv.execution.engines import memory_needed
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.model import Model, elements_by_dtype
+from streamconv.operations.cast import uncast
 from streamconv.planning.planner import Planned
 from streamconv.tensors import Tensor
+from streamconv.tensors.joins import pieces
 
 ENTRY_MEMORY = 1500  # what the driver holds for each tensor and each extent of a Plan
 
@@ -44,7 +46,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def of(checkpoint: Checkpoint, model: Model, notes: tuple[str, ...] = (), tensors: bool = False) -> "Inspection":
-        counts = elements_by_dtype(model.weights)
+        counts = elements_by_dtype(uncast(piece) for tensor in model.weights for piece in pieces(tensor))
         model_type = (model.config or {}).get("model_type")
         return Inspection(
             source=checkpoint.url,

@@ -52,6 +52,8 @@ class Block(Struct, frozen=True, kw_only=True):
     POSITION: ClassVar[Position]
     # A layer has the default block of a position unless it has another there.
     IS_DEFAULT: ClassVar[bool] = False
+    # For a user's block: the roles that `parameters` yields only for some models. Others count as typing mistakes.
+    OPTIONAL_ROLES: ClassVar[tuple[str, ...]] = ()
     # How Megatron's args spell the settings of a model that has this block. They may override the Architecture's.
     ARGS: ClassVar["Settings"] = {}
     # The same, for every model.

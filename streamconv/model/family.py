@@ -70,11 +70,19 @@ class Family(Struct, frozen=True, kw_only=True):
     ancestors: tuple[str, ...] = ()
 
     def variant(self, **changes: Unpack[Changes]) -> "Family":
-        """Another family. Mappings and `blocks` are added to, `since` is not inherited, and the rest is replaced."""
+        """Another family. Mappings and `blocks` are added to, `since` is not inherited, and the rest is replaced.
+
+        What it says of a role replaces all that the parent says of it. Only a plain new name keeps the other forms.
+        """
         merged: dict[str, Any] = {
             name: {**getattr(self, name), **value} if isinstance(value, Mapping) else value
             for name, value in changes.items()
         }
+        for place, names in ("modules", changes.get("modules", {})), ("layer", changes.get("layer", {})):
+            merged[place] = {**_without(getattr(self, place), names), **names}
+            repacked = {key: rule for key, rule in names.items() if isinstance(key, tuple) or isinstance(rule, Rule)}
+            forms = [_without(form, repacked) for form in getattr(self, f"other_{place}")]
+            merged.setdefault(f"other_{place}", tuple(form for form in forms if form))
         merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 
@@ -110,9 +118,19 @@ class Family(Struct, frozen=True, kw_only=True):
         return self.prediction_copies(arch, base) | ({f"{self.head}.weight": EMBEDDING} if arch.tied else {})
 
 
+def modules_in(*tables: Names) -> set[str]:
+    return {module for names in tables for key in names for module in _modules(key)}
+
+
+def _modules(key: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def _without(names: Names, replaced: Names) -> Names:
+    modules = modules_in(replaced)
+    return {key: rule for key, rule in names.items() if modules.isdisjoint(_modules(key))}
+
+
 def _rules(prefix: str, names: Names) -> list[Rule]:
     rules = {modules: Rule(rule) if isinstance(rule, str) else rule for modules, rule in names.items()}
-    return [
-        replace(rule, name=prefix + rule.name, modules=(modules,) if isinstance(modules, str) else modules)
-        for modules, rule in rules.items()
-    ]
+    return [replace(rule, name=prefix + rule.name, modules=_modules(modules)) for modules, rule in rules.items()]

@@ -37,6 +37,7 @@ class Inventory:
         self.dropped: dict[str, str] = {}
         self.checks: list[Check] = []
         self.is_incomplete = False  # a file could not be read, so missing tensors are not reported as well
+        self.common_dtype: DType | None = None  # what experts of different dtypes are cast to, if they may be
         self._missing: list[str] = []
         self._misshapen: list[str] = []
 
@@ -81,8 +82,8 @@ class Inventory:
         found = self._claim(name, shape)
         return zeros(shape, DType.F32) if found is None else decoded(found)
 
-    def take_stack(self, names: Sequence[str], shape: Shape, dtype: DType | None = None) -> Tensor:
-        """Claims tensors of one shape, and stacks them on a new first axis. If dtypes differ, it casts to `dtype`."""
+    def take_stack(self, names: Sequence[str], shape: Shape) -> Tensor:
+        """Claims tensors of one shape, and stacks them on a new first axis."""
         found = [entry for name in names if (entry := self._claim(name, shape)) is not None]
         if len(found) < len(names):
             return zeros((len(names), *shape), DType.F32)
@@ -91,15 +92,19 @@ class Inventory:
             columns = list(zip(*[entry.parts for entry in encoded], strict=True))
             if all(len({part.dtype for part in column}) == 1 for column in columns):
                 return encoded[0].decode(*map(stack, columns))
-        tensors = list(map(decoded, found))
-        if odd := next((n for n, tensor in enumerate(tensors) if tensor.dtype is not tensors[0].dtype), None):
-            if dtype is None or not all(tensor.dtype.is_float for tensor in tensors):
-                self.refuse(
-                    f"{names[0]} is {tensors[0].dtype}, and {names[odd]} is {tensors[odd].dtype}. Give --dtype."
-                )
-                return zeros((len(names), *shape), DType.F32)
-            tensors = [cast(tensor, dtype) for tensor in tensors]
-        return stack(tensors)
+        return self.stacked(list(map(decoded, found)))
+
+    def stacked(self, experts: Sequence[Tensor]) -> Tensor:
+        """One tensor of all the experts, which must then share a dtype."""
+        first = experts[0]
+        if odd := next((tensor for tensor in experts if tensor.dtype is not first.dtype), None):
+            are_floats = all(tensor.dtype.is_float for tensor in experts)
+            if not (are_floats and self.common_dtype):
+                both = ", and ".join(f"{some(tensor.origins())} is {tensor.dtype}" for tensor in (first, odd))
+                self.refuse(f"{both}. {'Give --dtype.' if are_floats else 'Is a scale missing?'}")
+                return zeros((len(experts), *first.shape), DType.F32)
+            experts = [cast(tensor, self.common_dtype) for tensor in experts]
+        return stack(experts)
 
     def take_copy(self, name: str, original: Tensor, problem: str) -> None:
         """Takes a tensor that must repeat `original`. Workers compare the two, and report `problem` if it does not."""

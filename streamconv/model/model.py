@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streamconv.model.architecture import Architecture
 from streamconv.model.roles import EMBEDDING, Role
+from streamconv.operations.cast import uncast
 from streamconv.tensors import DType, Tensor, zeros
 
 
@@ -56,10 +57,10 @@ class Model(Struct, frozen=True, kw_only=True):
         return len(self.carried) + sum(self._experts(role) or 1 for role in self.tensors)
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the tensors as users see them, with a name for each expert."""
+        """Yields the tensors as users see them, with a name for each expert, and its own dtype."""
         for role, tensor in self.tensors.items():
             if experts := self._experts(role):
-                yield from ((role.of_expert(expert), tensor.select(expert)) for expert in range(experts))
+                yield from ((role.of_expert(expert), uncast(tensor.select(expert))) for expert in range(experts))
             else:
                 yield str(role), tensor
         yield from self.carried.items()

@@ -1,7 +1,7 @@
 """How a format stores roles. A rule states that once for weight and bias, every layer and expert, and both ways."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,7 +10,7 @@ from msgspec import Struct
 from streamconv.errors import RefusedError
 from streamconv.model.roles import Parameter, Role
 from streamconv.model.steps import Fuse, Step, Transpose
-from streamconv.tensors import Shape, Tensor
+from streamconv.tensors import Shape, Tensor, stack
 
 if TYPE_CHECKING:
     from streamconv.model.architecture import Architecture
@@ -106,13 +106,18 @@ class StoredTensor(Struct, frozen=True):
             raise RefusedError(f"{names} become one tensor, and their dtypes differ. Give --dtype.")
         tensor = Fuse(self.shapes, self.groups).join(parts)
         for step in self._steps:
-            tensor = step.pack(tensor)
+            tensor = self._through(step, step.pack, tensor)
         return tensor
 
     def unpack(self, tensor: Tensor) -> dict[Role, Tensor]:
         for step in reversed(self._steps):
-            tensor = step.unpack(tensor)
+            tensor = self._through(step, step.unpack, tensor)
         return dict(zip(self.roles, Fuse(self.shapes, self.groups).cut(tensor), strict=True))
+
+    def _through(self, step: Step, direction: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        if step.TAKES_ALL_EXPERTS or not self.experts:
+            return direction(tensor)
+        return stack([direction(tensor.select(expert)) for expert in range(tensor.shape[0])])
 
     @property
     def _is_transposed(self) -> bool:

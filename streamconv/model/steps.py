@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from streamconv.tensors import Elementwise, Operation, Shape, Tensor, concat, elementwise
+from streamconv.operations.cast import cast, uncast
+from streamconv.operations.finite import FINITE, finite
+from streamconv.tensors import DType, Elementwise, Operation, Shape, Tensor, concat, elementwise
+from streamconv.tensors.joins import pieces, with_pieces
 
 
 class Fuse(NamedTuple):
@@ -49,7 +52,12 @@ class Fuse(NamedTuple):
 
 
 class Step(ABC):
-    """A change between a tensor as the model means it and as a format stores it."""
+    """A change between a tensor as the model means it and as a format stores it.
+
+    It gets one expert at a time, unless it `TAKES_ALL_EXPERTS` along a first axis, which is faster to plan.
+    """
+
+    TAKES_ALL_EXPERTS: ClassVar[bool] = False
 
     @abstractmethod
     def pack(self, tensor: Tensor) -> Tensor: ...
@@ -63,6 +71,8 @@ class Step(ABC):
 
 
 class Transpose(Step):
+    TAKES_ALL_EXPERTS = True
+
     def pack(self, tensor: Tensor) -> Tensor:
         *lead, rows, columns = range(len(tensor.shape))
         return tensor.permute((*lead, columns, rows))
@@ -77,8 +87,11 @@ class Transpose(Step):
 class Arithmetic(Step):
     """A step that stores the values after the operation `there`, which `back` undoes.
 
-    Each may round, so a tensor that is read and stored again in one job goes through neither.
+    Each may round, so a tensor that is read and stored again in one job goes through neither. With --dtype,
+    they work in the wider of the two dtypes.
     """
+
+    TAKES_ALL_EXPERTS = True
 
     def __init__(self, there: Operation, back: Operation) -> None:
         self.there, self.back = there, back
@@ -90,7 +103,33 @@ class Arithmetic(Step):
         return _applied(self.back, self.there, tensor)
 
 
+def cast_before_arithmetic(tensor: Tensor, dtype: DType) -> Tensor:
+    """Casts the tensor. A widening cast goes before the Arithmetic that it was read with, which then rounds less."""
+    if dtype.size <= tensor.dtype.size or not any(map(_is_arithmetic, pieces(tensor))):
+        return cast(tensor, dtype)
+
+    def widened(piece: Tensor) -> Tensor:
+        if isinstance(piece, Elementwise) and _is_arithmetic(piece):
+            return elementwise(piece.operation, [cast_before_arithmetic(piece.inputs[0], dtype)], dtype)
+        return cast(piece, dtype)
+
+    return with_pieces(tensor, widened)
+
+
+def _is_arithmetic(tensor: Tensor) -> bool:
+    return isinstance(tensor, Elementwise) and [operand.dtype for operand in tensor.inputs] == [tensor.dtype]
+
+
 def _applied(operation: Operation, inverse: Operation, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Elementwise) and tensor.operation == inverse:
-        return tensor.inputs[0]
-    return elementwise(operation, [tensor], tensor.dtype)
+    """The tensor after `operation`. It looks through joins, checks and narrowing casts for an `inverse` to cancel."""
+
+    def applied(piece: Tensor) -> Tensor:
+        if isinstance(piece, Elementwise) and piece.operation == inverse:
+            return piece.inputs[0]
+        if isinstance(piece, Elementwise) and piece.operation is FINITE:
+            return finite(_applied(operation, inverse, piece.inputs[0]))
+        if (wider := uncast(piece)).dtype.size > piece.dtype.size:
+            return cast(_applied(operation, inverse, wider), piece.dtype)
+        return elementwise(operation, [piece], piece.dtype)
+
+    return with_pieces(tensor, applied)

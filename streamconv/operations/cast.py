@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
-from streamconv.tensors import Array, Arrays, DType, Operation, Tensor, Values, arithmetic, elementwise
+from streamconv.tensors import Array, Arrays, DType, Elementwise, Operation, Tensor, Values, arithmetic, elementwise
 
 
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
     return tensor if dtype is tensor.dtype else elementwise(CAST, [tensor], dtype)
+
+
+def uncast(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a cast of, or else this one."""
+    return tensor.inputs[0] if isinstance(tensor, Elementwise) and tensor.operation is CAST else tensor
 
 
 class Cast(Operation):

@@ -9,6 +9,7 @@ from zlib_ng.zlib_ng import crc32
 from streamconv.checkpoints.catalogue import FORMATS
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Format, Needs, Written
+from streamconv.checkpoints.hf.family_checks import naming_mistakes
 from streamconv.errors import RefusedError, some
 from streamconv.families import FAMILIES
 from streamconv.job import LAYOUT, OPTIONS, Job, flag, suggestion
@@ -64,7 +65,9 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
 
 def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Model:
     """Reads the checkpoint as a Model. A reader learns of the target only what it `needs`."""
-    with ledger.gathering():
+    if job.dtype or needs.tensors == "shown":
+        ledger.inventory.common_dtype = DType.named(job.dtype or "fp32")
+    with ledger.gathering(), naming_mistakes(job):
         return FORMATS[checkpoint.format].read(checkpoint, replace(job, to=""), needs, ledger)
     ledger.stop_if_refused()
     raise AssertionError("a refusal has a problem")
@@ -78,7 +81,7 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     target, ledger = target_of(job), Ledger(job.drop)
     ledger.problems += [*problems, *_inapplicable_options(job, target)]
     source = read(job, checkpoint, target.needs, ledger)
-    with ledger.gathering():
+    with ledger.gathering(), naming_mistakes(job):
         _require_offered(source, target)
         written = target.write(_transformed(source, job, ledger), job, ledger)
     ledger.stop_if_refused()

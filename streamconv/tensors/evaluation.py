@@ -12,7 +12,7 @@ from streamconv.tensors import arithmetic
 from streamconv.tensors.arrays import Array, Arrays
 from streamconv.tensors.cutting import tiles
 from streamconv.tensors.dtypes import DType
-from streamconv.tensors.lazy import Concat, Elementwise, Merged, Tensor, View
+from streamconv.tensors.lazy import Concat, Elementwise, Merged, Shape, Tensor, View
 from streamconv.tensors.operation import BadValuesError, Values
 from streamconv.tensors.reading import Reader
 from streamconv.tensors.sources import Computed
@@ -102,7 +102,9 @@ class Evaluator:
     def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
         values = [Values(bits, operand.dtype) for bits, operand in zip(inputs, tensor.inputs, strict=True)]
         with _naming_sources_in_errors(tensor.inputs, tensor.dtype):
-            return tensor.operation.compute(self.arrays, values, tensor.dtype)
+            result = tensor.operation.compute(self.arrays, values, tensor.dtype)
+        shape = tuple(map(max, zip(*[bits.shape for bits in inputs], strict=True)))
+        return _checked(result, tensor.operation, self.arrays, shape, tensor.dtype)
 
 
 def _compute_bands(reader: Reader, source: Computed, start: int, data: Array) -> None:
@@ -119,7 +121,21 @@ def _compute_bands(reader: Reader, source: Computed, start: int, data: Array) ->
             reader.hold(inputs)
         values = [Values(evaluator.array(tensor), tensor.dtype) for tensor in inputs]
         with _naming_sources_in_errors(inputs, source.dtype):
-            out[top - first : rows.stop - first] = operation.compute(arrays, values, rows, source.dtype)
+            result = operation.compute(arrays, values, rows, source.dtype)
+        shape = (len(rows), *source.shape[1:])
+        out[top - first : rows.stop - first] = _checked(result, operation, arrays, shape, source.dtype)
+
+
+def _checked(result: Array, operation: object, arrays: Arrays, shape: Shape, dtype: DType) -> Array:
+    """A kernel's result. Storing one of another type or shape would convert or repeat it in silence."""
+    bits = arrays.bits[dtype.size]
+    if not hasattr(result, "dtype") or result.dtype != bits or tuple(result.shape) != shape:
+        found = f"{result.dtype} of {list(result.shape)}" if hasattr(result, "dtype") else f"{result!r:.40}"
+        raise FailedError(
+            f"The operation {type(operation).__name__} gave {found}, where the bits of {dtype} of {list(shape)} are "
+            "expected. Return `from_float32(arrays, values, dtype)`, with a value for each element."
+        )
+    return result
 
 
 @contextmanager

@@ -39,8 +39,8 @@ def test_real_weights_from_the_hub_match_transformers(name, layout, to, tmp_path
 @pytest.mark.parametrize("to", FORMATS)
 @pytest.mark.parametrize(("fused", "groups"), [("linear_qkv", 1), ("mlp.linear_fc1", 4)])
 def test_a_wrong_order_of_fused_rows_fails_that_check(fused, groups, to, tmp_path, monkeypatch):
-    def bind_wrongly(rules, *rest):
-        return bind([replace(rule, groups=groups) if rule.name.endswith(fused) else rule for rule in rules], *rest)
+    def bind_wrongly(*arguments):
+        return [replace(s, groups=groups) if s.rule.name.endswith(fused) else s for s in bind(*arguments)]
 
     monkeypatch.setattr(names, "bind", bind_wrongly)
     model = tiny("llama")

@@ -66,6 +66,10 @@ def test_the_operation_reaches_ray_workers_and_torch(tmp_path, out):
 
 def test_without_the_family_its_checkpoint_is_refused_by_name(tmp_path, refused):
     streamconv.convert(sinking(tmp_path / "hf"), tmp_path / "ranks", to="megatron", family=FILE)
+    assert "(SinkAttention). Give it with --family" in refused(tmp_path / "ranks", "--to", "megatron", "--tp", 2)
+    state = torch.load(path := next(tmp_path.glob("ranks/release/*/*.pt")), weights_only=False)
+    del state["args"].streamconv_blocks  # as Megatron saves it
+    torch.save(state, path)
     assert "softmax_type is 'learnable'" in refused(tmp_path / "ranks", "--to", "megatron", "--tp", 2)
 
 
@@ -82,7 +86,7 @@ def test_a_format_that_has_no_word_for_the_block_refuses_it(tmp_path, refused):
         ("sinks: bool = False", "sinks: bool = False\n    heads: int = 0", "and so has Architecture"),
         ("    blocks=(SinkAttention,),\n", "", "list it in `blocks`"),
         ("def compute(", "def calculate(", "abstract"),
-        ('layer={"attention.sinks"', 'layer={"attention.sink"', "has no place for this model's attention.sinks"),
+        ('layer={"attention.sinks"', 'layer={"attention.sink"', "Did you mean attention.sinks?"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(old, new, cause, tmp_path, refused):

@@ -6,10 +6,11 @@ import runpy
 from pathlib import Path
 from typing import Any
 
+from streamconv.checkpoints.hf.family_checks import checked
 from streamconv.errors import RefusedError
 from streamconv.families import FAMILIES
 from streamconv.job import Job
-from streamconv.model.architecture import Architecture, defaults
+from streamconv.model.architecture import Architecture
 from streamconv.model.block import Kinds
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
@@ -93,7 +94,7 @@ def _own(job: Job) -> dict[str, Family]:
     if not job.family:
         return {}
     if isinstance(job.family, Family):
-        return _checked([job.family], "The family")
+        return checked([job.family], "The family")
     if not isinstance(job.family, str):
         raise RefusedError(f"family cannot be {job.family!r:.80}. Give a Family, or the path of a file that has one.")
     try:
@@ -103,7 +104,7 @@ def _own(job: Job) -> dict[str, Family]:
         raise RefusedError(f"--family {job.family} cannot be loaded ({type(error).__name__}: {error}).") from None
     if not defined:
         raise RefusedError(f"--family {job.family} defines no Family. See docs/adding-a-family.md.")
-    return _checked(defined, f"--family {job.family}")
+    return checked(defined, f"--family {job.family}")
 
 
 @functools.lru_cache(8)
@@ -114,22 +115,3 @@ def _run_family_file(path: Path, code: bytes) -> list[Family]:
     """
     values = runpy.run_path(str(path)).values()
     return [value for value in values if isinstance(value, Family) and value is not FAMILIES.get(value.model_type)]
-
-
-def _checked(families: list[Family], source: str) -> dict[str, Family]:
-    for family in families:
-        for kind in family.blocks:
-            if not hasattr(kind, "POSITION") or kind.TYPES.keys() - defaults(kind).keys() - {"ffn"}:
-                raise RefusedError(
-                    f"{source} has the block {kind.__name__}. Give it a POSITION, and each setting a default."
-                )
-        try:
-            fields = family.dialect.architecture_class.__struct_fields__
-        except ValueError as error:
-            raise RefusedError(f"In {source[0].lower()}{source[1:]}, {error}.") from None
-        if unknown := family.settings.keys() - set(fields):
-            raise RefusedError(
-                f"{source} has settings for {sorted(unknown)}, which are no fields. "
-                "If they are those of a block of your own, list it in `blocks`."
-            )
-    return {family.model_type: family for family in families}

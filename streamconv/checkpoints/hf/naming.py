@@ -3,12 +3,13 @@
 from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints.hf import family_checks
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, precise_roles
 from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import Rule, StoredTensor, bind
-from streamconv.tensors import DType, Tensor
+from streamconv.tensors import Tensor
 
 
 class Naming:
@@ -22,6 +23,7 @@ class Naming:
         names = self.inventory.unclaimed
         self.base = family.base if not names or any(name.startswith(family.base) for name in names) else ""
         self.model = self._without_absent_predictions(model, ledger)
+        family_checks.require_known_roles(family, model.arch)
         rules, *others = family.forms(self.base)
         for form in others:
             if self._is_stored(form[-1]):
@@ -31,13 +33,13 @@ class Naming:
         if model.arch.tied and embedding not in self.inventory.stored_names and f"{family.head}.weight" in names:
             self.inventory.rename(f"{family.head}.weight", embedding)  # safetensors keeps either name
 
-    def by_role(self, dtype: DType | None) -> Model:
-        """Takes every tensor that the family knows. `dtype` is the job's."""
+    def by_role(self) -> Model:
+        """Takes every tensor that the family knows."""
         inventory, arch = self.inventory, self.model.arch
         tensors: dict[Role, Tensor] = {}
         for stored in self.stored:
             if stored.is_by_expert:
-                tensors |= stored.unpack(inventory.take_stack(stored.names(), stored.shape, dtype))
+                tensors |= stored.unpack(inventory.take_stack(stored.names(), stored.shape))
             else:
                 tensors |= stored.unpack(inventory.take(stored.name(), stored.shape))
         for name, role in self.family.repeated(arch, self.base).items():

@@ -14,7 +14,7 @@ from streamconv.job import Job
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
-from streamconv.tensors import DType, Tensor
+from streamconv.tensors import Tensor
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -44,7 +44,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     named = naming.Naming(replace(model, architecture=arch), family, ledger)
     if needs.tensors == "by name":
         return copying.checked(named, ledger)
-    model = named.by_role(DType.named(job.dtype) if job.dtype else None)
+    model = named.by_role()
     if needs.tensors == "shown":  # inspect reports problems; only convert refuses
         model = replace(model, carried=inventory.take_rest())
     inventory.close(f"the {family.model_type} model in {CONFIG}")

@@ -6,7 +6,7 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.hf import family_choice
+from streamconv.checkpoints.hf import family_checks, family_choice
 from streamconv.containers import safetensors
 from streamconv.containers.documents import json_bytes
 from streamconv.errors import RefusedError
@@ -37,6 +37,8 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         tensors, config = _named(model, job, ledger)
         config = config if job.config_only else with_dtype(config, model.dtype)
     shards = [] if job.config_only else shard_files(tensors, job.max_shard_size)
+    if config is None and job.config_only:
+        raise RefusedError(f"--config-only needs a {CONFIG}, and the source has none. Give --hf-config.")
     if config is None:
         ledger.notes.append(f"The source has no {CONFIG}, so the output has none. --hf-config adds one.")
     if not companions.has_tokenizer(model) and not job.config_only:
@@ -75,6 +77,7 @@ def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], d
         config = family.config(model.arch)
     else:
         family, config = family_choice.required(model.config, job), model.config
+    family_checks.require_known_roles(family, model.arch)
     chosen = family.class_named(job.hf_class or family.architecture)
     if not chosen:
         classes = " or ".join(filter(None, (family.architecture, family.headless)))

@@ -10,11 +10,11 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import family_choice, quantised
-from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3, dialect_for, dialect_of
+from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3, OWN_BLOCKS, dialect_for, dialect_of
 from streamconv.containers.damage import parsing
 from streamconv.containers.documents import read_yaml
 from streamconv.containers.pickles import Global, Record
-from streamconv.errors import RefusedError
+from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
@@ -74,6 +74,11 @@ def architecture(
     args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger
 ) -> tuple[Architecture, Args, dict[str, Any] | None]:
     """The architecture, the args as run_config.yaml completes them, and the Hugging Face config."""
+    known_blocks = [kind.__name__ for kind in family_choice.own_kinds(job)]
+    if unknown := [str(name) for name in args.get(OWN_BLOCKS) or () if name not in known_blocks]:
+        raise RefusedError(
+            f"{checkpoint.url} has blocks of a user's own family ({some(unknown)}). Give it with --family."
+        )
     config = quantised.without_scheme(companions.read_config(checkpoint), ledger)
     family = family_choice.of_config(config, job)
     if config is not None and needs.tensors == "by name":

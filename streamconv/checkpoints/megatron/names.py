@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from streamconv.blocks.attention import QKV
 from streamconv.checkpoints.megatron.layout import Layout
+from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
-from streamconv.model.block import Position
+from streamconv.model.block import Position, shipped_kinds
 from streamconv.model.roles import Role
 from streamconv.model.rules import COLUMNS, EXPERT, ROWS, Rule, StoredTensor, bind
 
@@ -39,7 +40,26 @@ def core(arch: Architecture, layout: Layout) -> list[Named]:
         first = next((n for n, rule in enumerate(own) if EXPERT in rule.name), 0)
         for stored in bind(own, arch, "Megatron", roles):
             found.append(Named(stored, block.POSITION, number, own.index(stored.rule), first))
+    if own_blocks(arch):
+        _require_sound([named.stored for named in found])
     return found
+
+
+def own_blocks(arch: Architecture) -> list[str]:
+    """The names of the model's blocks that a user's family brought."""
+    return [type(block).__name__ for block in arch.used if type(block) not in shipped_kinds()]
+
+
+def _require_sound(stored_tensors: list[StoredTensor]) -> None:
+    owners: dict[tuple[int | None, str], Role] = {}
+    for stored in stored_tensors:
+        rule, role = stored.rule, stored.role
+        if stored.experts and not stored.is_by_expert:
+            raise RefusedError(f"Megatron has a tensor for each expert. Put {EXPERT} in the name {rule.name}.")
+        if rule.split not in (None, ROWS, COLUMNS):
+            raise RefusedError(f"Megatron's rule for {rule.name} has split={rule.split!r}. Give ROWS, COLUMNS or None.")
+        if (other := owners.setdefault((role.layer, stored.name()), role)) != role:
+            raise RefusedError(f"Megatron's rules give {other} and {role} one name, {stored.name()}. Rename one.")
 
 
 def legacy(arch: Architecture, layout: Layout, version: float) -> list[Named]:

@@ -6,7 +6,7 @@ from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.megatron import flags, runs, settings
+from streamconv.checkpoints.megatron import flags, names, runs, settings
 from streamconv.checkpoints.megatron.iterations import TRACKER
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.layout_choice import chosen
@@ -65,6 +65,8 @@ class Output:
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
         kept = {key: value for key, value in self.run.args.items() if key not in OUTDATED} if self.run else {}
         self.args = kept | self.own_args
+        if blocks := names.own_blocks(model.arch):
+            self.args[settings.OWN_BLOCKS] = blocks
         if self.run and self.run.progress:
             self.args["use_distributed_optimizer"] = self.run.progress.is_distributed
 

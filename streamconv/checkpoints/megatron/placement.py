@@ -1,7 +1,7 @@
 """Which rank holds which part of each tensor, under which name. Reading and writing both follow this."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from streamconv.checkpoints.megatron import names
@@ -80,7 +80,7 @@ class Placement:
             for key in keys[expert or 0]:
                 yield stored, key, own[key.part]
 
-    def gather(self, fetch: Fetch) -> dict[Role, Tensor]:
+    def gather(self, fetch: Fetch, stacked: Callable[[Sequence[Tensor]], Tensor] = stack) -> dict[Role, Tensor]:
         tensors: dict[Role, Tensor] = {}
         for named in self.named:
             stored, every = named.stored, self.keys(named)
@@ -90,9 +90,9 @@ class Placement:
             ]
             found = [[tensor for tensor in experts if tensor is not None] for experts in by_part]
             if all(len(experts) == len(every) for experts in found):
-                if len({tensor.dtype for experts in found for tensor in experts}) > 1:
+                parts = [stacked(experts) if stored.experts else experts[0] for experts in found]
+                if len({part.dtype for part in parts}) > 1:
                     raise RefusedError(f"The ranks hold {every[0][0].name} in different dtypes. Are they of one save?")
-                parts = [stack(experts) if stored.experts else experts[0] for experts in found]
                 tensors |= stored.unpack(concat(parts, _axis(stored)))
         return tensors
 

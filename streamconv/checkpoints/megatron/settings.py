@@ -11,6 +11,8 @@ from streamconv.model.settings import Config, Derived, Dialect, Fields, Key, Set
 
 # Megatron has no flag for this. The launcher adds one, and so it is saved with the rest.
 ACTIVATION = "streamconv_activation"
+# The user's own blocks in a model that streamconv wrote. Without their family, their settings would mean nothing.
+OWN_BLOCKS = "streamconv_blocks"
 # Megatron's llama3 scaling takes the factor alone.
 LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: f"yarn_{name}" for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}

@@ -55,7 +55,7 @@ def read(
     job: Job,
     ledger: Ledger,
 ) -> tuple[States, Progress]:
-    _require_known(saved, args, weights, job)
+    _require_known(saved, arch, layout, args, weights, job)
     try:
         if isinstance(saved, DistFiles):
             states, parts = optimizer.of_dist_files(saved, arch, layout)
@@ -119,7 +119,9 @@ def counters(checkpoint: Checkpoint) -> Args:
     return found
 
 
-def _require_known(saved: RankFiles | DistFiles, args: Args, weights: dict[Role, Tensor], job: Job) -> None:
+def _require_known(
+    saved: RankFiles | DistFiles, arch: Architecture, layout: Layout, args: Args, weights: dict[Role, Tensor], job: Job
+) -> None:
     metadata = saved.common.get("content_metadata")
     form = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
     obstacles = {
@@ -129,6 +131,9 @@ def _require_known(saved: RankFiles | DistFiles, args: Args, weights: dict[Role,
         "The legacy model's optimizer is not carried": saved.format == "megatron-legacy",
         "The optimizer's sharding type is one that streamconv does not know": form
         not in (None, RESHARDABLE, "dp_reshardable"),
+        "The optimizer's state is not carried through a rule's `stored_as`": any(
+            rule.stored_as for block in arch.used for rule in block.megatron(arch, layout)
+        ),
         "--extra-vocab adds rows that have no optimizer state": job.extra_vocab,
         "--dtype would part the weights from their masters": job.dtype
         and DType.named(job.dtype) is not main_dtype(weights.values()),
