@@ -101,6 +101,7 @@ def stand_in_source(name, folder):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_job_file_that_ships_runs(path, tmp_path, out, cli):
     job = Job.parse(read_job_file(path))
     paths = {"destination": out, "metrics_file": tmp_path / "m.prom", "hf_config": tiny("llama").path}
@@ -178,6 +179,7 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(out, cli, monkeypatch, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", ROOT],

@@ -37,6 +37,7 @@ def convert_alone(source, out, memory=""):
     return int(peak) >> 10
 
 
+@pytest.mark.slow
 def test_one_tensor_past_4_gib_takes_under_256_mib_and_gives_a_sound_zip64(tmp_path, out):
     config = {
         "model_type": "llama",
@@ -98,6 +99,7 @@ def test_a_transposed_matrix_is_read_once_for_a_task(tmp_path, out, monkeypatch)
 
 
 @pytest.mark.parametrize("to", ["hf", "megatron", "megatron-dist"])
+@pytest.mark.slow
 def test_planning_takes_steps_in_proportion_to_the_experts(to, tmp_path):
     def calls(experts):
         config = {"model_type": "qwen3_moe", "hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 128}

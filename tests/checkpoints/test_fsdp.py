@@ -6,6 +6,7 @@ from tests.models import logits_of, tiny
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.slow
 def test_what_fsdp_trained_and_saved_converts_and_matches(name, tmp_path, out):
     model, source = tiny(name), tmp_path / "dcp"
     trained = consumer("fsdp_save").with_fsdp(model.path, source, model.ids)

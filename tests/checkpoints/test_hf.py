@@ -115,6 +115,7 @@ def test_the_tokenizer_and_remote_code_travel_and_private_files_do_not(tmp_path,
     assert contents(out).keys() == {*travelling, "config.json", "generation_config.json", "model.safetensors"}
 
 
+@pytest.mark.slow
 def test_plan_and_inspect_read_only_headers_from_the_hub_and_convert_only_what_it_needs(tmp_path, out):
     env = {"HF_HOME": str(cache := tmp_path / "cache")}
     planned = rig.command("plan", f"hf://{SMOLLM2}", "--to", "megatron", "--tp", 3, "--tensors", env=env).stdout

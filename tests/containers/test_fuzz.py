@@ -82,6 +82,7 @@ def survives(parse, mutant):
         ("mpt/alibi4_bf16/cs22", "model_to_cs-2.2.mdl", "spec"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_source(sample, file, span, tmp_path):
     source = shutil.copytree(DATA / sample, tmp_path / "source", ignore=shutil.ignore_patterns("run_config.yaml"))
     path = source / file

@@ -104,6 +104,7 @@ def damage_a_draft(rng, out, theirs):
 
 
 @pytest.mark.parametrize("seed", range(RUNS))
+@pytest.mark.slow
 def test_kills_full_disks_io_errors_and_damaged_drafts(seed, tmp_path, out):
     rng, made = random.Random(seed), {}
     (theirs := tmp_path / "theirs").mkdir()
@@ -117,6 +118,7 @@ def test_kills_full_disks_io_errors_and_damaged_drafts(seed, tmp_path, out):
 
 
 @pytest.mark.parametrize("seed", range(RUNS))
+@pytest.mark.slow
 def test_nights_with_faults_links_backfills_and_edits_lose_nothing(seed, save, tmp_path, out):
     rng, kept, nights = random.Random(seed), {}, []
     (theirs := tmp_path / "theirs").mkdir()
@@ -153,6 +155,7 @@ def test_nights_with_faults_links_backfills_and_edits_lose_nothing(seed, save, t
 
 @pytest.mark.xdist_group("ray")
 @pytest.mark.parametrize("seed", range(max(RUNS // 8, len(RAY_FAULTS))))
+@pytest.mark.slow
 def test_lost_and_frozen_ray_workers(seed, out):
     rng, fault, (cluster, env) = random.Random(seed), RAY_FAULTS[seed % 3], rig.ray_cluster()
     _, job, opened = prepare(rng, out)

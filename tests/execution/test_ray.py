@@ -12,7 +12,7 @@ import streamconv
 from tests.execution import rig
 from tests.models import contents
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ STORAGES = [{}, {"file_system": "nfs4"}]
 
 @pytest.mark.parametrize("fault", STORAGES, ids=["local", "network"])
 @pytest.mark.parametrize("layout", [{"tp": 4, "ep": 64}, {"ep": 256}], ids=str)
+@pytest.mark.slow
 def test_hundreds_of_ranks_are_written_and_read_with_128_descriptors(layout, fault, tmp_path, out):
     config = {"model_type": "qwen3_moe", "hidden_size": 64, "num_hidden_layers": 1, "vocab_size": 512}
     config |= {"num_experts": 256, "moe_intermediate_size": 64, "num_attention_heads": 8, "head_dim": 8}
@@ -34,6 +35,7 @@ def test_hundreds_of_ranks_are_written_and_read_with_128_descriptors(layout, fau
 
 
 @pytest.mark.parametrize("fault", STORAGES, ids=["local", "network"])
+@pytest.mark.slow
 def test_5000_shards_are_read_by_64_workers_with_128_descriptors(fault, tmp_path, out):
     (source := tmp_path / "shards").mkdir()
     shards = {f"t{n}": f"model-{n + 1:05d}-of-05000.safetensors" for n in range(5000)}
@@ -45,6 +47,7 @@ def test_5000_shards_are_read_by_64_workers_with_128_descriptors(fault, tmp_path
 
 
 @pytest.mark.parametrize("workers", [1, 64])
+@pytest.mark.slow
 def test_a_shard_larger_than_the_address_space_converts(workers, tmp_path, out):
     config = {"model_type": "llama", "hidden_size": 1024, "vocab_size": 350_000, "num_hidden_layers": 1}
     config |= {"tie_word_embeddings": True, "intermediate_size": 64}

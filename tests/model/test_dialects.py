@@ -111,6 +111,12 @@ def test_an_arg_that_changes_only_arithmetic_stays_in_megatron_and_fits_no_famil
     assert from_args(num_experts=4).differences(arch) == ["extras"]
 
 
+@pytest.mark.parametrize("attention", [{"position_embedding_type": "yarn"}, LATENT])
+def test_yarn_without_an_original_length_has_megatrons(attention):
+    rope = from_args(rotary_scaling_factor=4, **attention).rope
+    assert rope.scaling["original_max_position_embeddings"] == 4096
+
+
 @pytest.mark.parametrize(
     ("args", "field", "value"),
     [

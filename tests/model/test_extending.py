@@ -56,6 +56,7 @@ def test_each_rank_has_its_part_of_the_operations_result(tmp_path, out):
 
 
 @pytest.mark.xdist_group("ray")
+@pytest.mark.slow
 def test_the_operation_reaches_ray_workers_and_torch(tmp_path, out):
     job = {"source": sinking(tmp_path / "hf"), "to": "megatron", "family": FILE, **LAYOUT}
     streamconv.convert(**job, destination=tmp_path / "threads")

@@ -94,6 +94,14 @@ def test_a_size_that_the_ranks_cannot_share_is_named(config, options, cause):
         placement(FAMILIES["deepseek_v3"].dialect.read(SMALL | config, "the config"), **options)
 
 
+def test_ranks_share_the_kv_groups_or_cut_through_each_evenly():
+    config = {"num_attention_heads": 12, "num_key_value_heads": 6, "hidden_size": 48, "intermediate_size": 48}
+    llama = FAMILIES["llama"].dialect.read(config, "the config")
+    assert [placement(llama, tp=tp).layout.tp for tp in (2, 3, 12)] == [2, 3, 12]
+    with pytest.raises(RefusedError, match="--tp 4 does not divide 6 KV groups"):
+        placement(llama, tp=4)
+
+
 def test_the_optimizer_has_parameters_in_the_order_of_transformer_engines_modules():
     parameters = sorted(optimizer._parameters(placement(ep=2))[Rank(0, 0, 0)], key=lambda parameter: parameter.order)
     names = [
