@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -74,7 +75,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.beside_release", description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("groups", nargs="*", default=usual, help=f"{', '.join(usual)}; if named: forms, minio, large")
-    parser.add_argument("--only", default="", help="only the jobs with this in their title")
+    parser.add_argument("--only", default="", help="only the jobs whose title this regular expression finds")
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
@@ -95,7 +96,7 @@ def main():
                 pairs.on_minio()
             else:
                 for case in GROUPS[group]:
-                    if options.only in case.title and not case.title.startswith("The same"):
+                    if re.search(options.only, case.title) and not case.title.startswith("The same"):
                         pairs.row(case)
 
 

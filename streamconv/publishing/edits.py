@@ -1,11 +1,10 @@
 """Finding the files of an output that someone has edited, even if they kept their size."""
 
-import hashlib
-
 from msgspec import Struct
 
 from streamconv.execution.thread_engine import ThreadEngine
 from streamconv.job import Job
+from streamconv.publishing.fingerprints import fingerprint
 from streamconv.publishing.outputs import Output
 from streamconv.publishing.verification import damaged_parts, stored_files
 from streamconv.storage.volumes import Volume
@@ -47,7 +46,7 @@ class Edits:
         self.verdicts[output.name] = Verdict(self._stamp(output))
 
     def _stamp(self, output: Output) -> str:
-        return hashlib.sha256(repr(self.volume.stamps(output.url, output.own)).encode()).hexdigest()[:24]
+        return fingerprint([repr(self.volume.stamps(output.url, output.own))])
 
     def _read(self, output: Output, of_weights: bool) -> list[str]:
         listed = output.manifest.files if output.manifest else ()

@@ -1,6 +1,5 @@
 """An output while it is written: its drafts, and the journal of what is in them."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -8,14 +7,13 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-import msgspec
-
 from streamconv.containers.extents import Extent
 from streamconv.execution.engines import Engine, StartOverError
 from streamconv.job import FamilyObject
 from streamconv.plans import Fill, Plan, Task, Window
 from streamconv.publishing import lease
 from streamconv.publishing.destination import Destination
+from streamconv.publishing.fingerprints import fingerprint
 from streamconv.publishing.journal import Entry, Journal
 from streamconv.publishing.outputs import Output
 from streamconv.publishing.verification import as_found
@@ -164,10 +162,7 @@ def _digest(destination: Destination, url: str, plan: Plan, tasks: Sequence[Task
     job = destination.job
     code = os.urandom(8) if isinstance(job.family, FamilyObject) else destination.wanted.identity
     sizes = [[(w.path, w.stop) for w in task.windows] if isinstance(task, Fill) else task.size for task in tasks]
-    digest = hashlib.sha256()
-    for part in __version__, code, url, sizes, plan.entry, plan.checks, *plan.files:
-        digest.update(msgspec.msgpack.encode(part, enc_hook=repr))
-    return digest.hexdigest()[:24]
+    return fingerprint([__version__, code, url, sizes, plan.entry, plan.checks, *plan.files])
 
 
 def clear(destination: Destination) -> None:

@@ -95,10 +95,13 @@ class LocalVolume:
 
     def put(self, url: str, data: bytes, scratch: str = "") -> None:
         path = Path(f"{scratch}/next" if scratch else url)
-        path.parent.mkdir(parents=True, exist_ok=True)
         if scratch:
             path.unlink(missing_ok=True)  # a killed run may have left a link here
-        path.write_bytes(data)
+        try:
+            path.write_bytes(data)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
         if scratch:
             sync(str(path))
             move({str(path): url})
