@@ -41,11 +41,12 @@ def plan(source: Location, *, tensors: bool = False, **options: Any) -> Summary:
 
 
 def inspect(source: Location, *, tensors: bool = False, **options: Any) -> Inspection:
-    job, ledger = Job.parse({"source": source, **options}), Ledger()
+    job = Job.parse({"source": source, **options})
+    ledger = Ledger(ignore_setting=job.ignore_setting)
     with system_errors(RefusedError):
         checkpoint = locate(job)
         model = planner.read(job, checkpoint, SHOWN, ledger)
-    return Inspection.of(checkpoint, model, (*ledger.notes, *ledger.problems), tensors)
+    return Inspection.of(checkpoint, model, (*ledger.all_notes(), *dict.fromkeys(ledger.problems)), tensors)
 
 
 def formats() -> tuple[Format, ...]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, get_type_hints, runtime_checkable
 
@@ -20,6 +21,7 @@ SPELLINGS = {
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"},
 }
 SMALLEST_MEMORY = 64 << 20
+EXPONENT = re.compile(r"-?[\d.]+[eE][-+]?\d+")
 
 
 class Help(NamedTuple):
@@ -64,6 +66,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dtype: Annotated[
         Literal["bf16", "fp16", "fp32"] | None, Help(CONTENT, "bf16|fp16|fp32", "default: each tensor keeps its own")
     ] = None
+    keep_dtype: Annotated[tuple[str, ...], Help(CONTENT, "GLOB", "tensors that --dtype leaves as they are")] = ()
     drop: Annotated[tuple[str, ...], Help(CONTENT, "GLOB", "leave out these source tensors; may be repeated")] = ()
     weights_only: Annotated[bool, Help(CONTENT, "", "leave the training state behind")] = False
     iteration: Annotated[
@@ -72,6 +75,12 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     config_only: Annotated[bool, Help(CONTENT, "", "convert the config and no weights")] = False
     family: Annotated[str | FamilyObject | None, Help(CONTENT, "FILE", "a Python file that defines a family")] = None
     hf_config: Annotated[str | None, Help(CONTENT, "DIR", "config and tokenizer for a source that has none")] = None
+    set: Annotated[dict[str, Any], Help(CONTENT, "KEY=VALUE", "a key of the Hugging Face config; may be repeated")] = {}
+    ignore_setting: Annotated[
+        tuple[str, ...], Help(CONTENT, "GLOB", "these unknown or unsupported settings do not matter")
+    ] = ()
+    tokenizer: Annotated[str | None, Help(CONTENT, "DIR", "this tokenizer, whole, in place of the source's")] = None
+    copy: Annotated[tuple[str, ...], Help(CONTENT, "GLOB", "more files to copy with the weights")] = ()
     source_config: Annotated[str | None, Help(CONTENT, "FILE", "the YAML of a Cerebras source")] = None
     hf_class: Annotated[str | None, Help(CONTENT, "NAME", "the transformers class to write")] = None
 
@@ -170,6 +179,8 @@ def _normalise(name: str, value: Any) -> Any:
         return os.fspath(value)
     if name == "ray" and value is False:  # YAML reads a bare `off` as False
         return "off"
+    if kind == "KEY=VALUE":
+        return _assignments(value)
     if not isinstance(value, str):
         return value
     if kind == "SIZE":
@@ -184,6 +195,29 @@ def _normalise(name: str, value: Any) -> Any:
     return value
 
 
+def _assignments(given: Any) -> dict[str, Any]:
+    """The keys and values of --set, from a mapping or from `KEY=VALUE` texts, as JSON would hold them."""
+    if isinstance(given, Mapping):  # YAML reads 1e-5, without a point, as text
+        pairs = [(key, float(v) if isinstance(v, str) and EXPONENT.fullmatch(v) else v) for key, v in given.items()]
+    else:
+        texts = [str(text).split("=", 1) for text in ([given] if isinstance(given, str) else given)]
+        pairs = [(key.strip(), _typed(value.strip())) for key, value in texts]
+    values = dict(pairs)
+    if any(not key or not isinstance(key, str) or values[key] != value for key, value in pairs):
+        raise ValueError("a key is empty, or has two values")
+    return dict(json.loads(json.dumps(values, allow_nan=False, sort_keys=True)))
+
+
+def _typed(text: str) -> Any:
+    """The value that a text stands for: JSON, a constant as Python spells it, or else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        if text.startswith(("{", "[")):
+            raise
+        return text
+
+
 def _expected(name: str) -> str:
     kind = OPTIONS[name].value
     described = {
@@ -191,6 +225,7 @@ def _expected(name: str) -> str:
         "N": "a positive whole number",
         "SECONDS": "a positive number of seconds",
         "SIZE": "a size such as 5GB or 512MiB",
+        "KEY=VALUE": "KEY=VALUE, once for each key. A list or a mapping is written as JSON",
         "JSON": 'positive amounts, such as {"volume": 1}',
     }
     return described.get(kind, kind.replace("|", " or ") if "|" in kind else "text (in YAML, put it in quotes)")

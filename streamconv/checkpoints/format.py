@@ -23,7 +23,17 @@ class Needs(Struct, frozen=True, kw_only=True):
 
     target: str = ""  # for messages
     tensors: Literal["by role", "by name", "shown"] = "by role"
-    training_state: Literal["carried", "refused", "left"] = "left"
+    training_state: Literal["carried", "refused", "left", "compared"] = "left"
+
+    @property
+    def keeps_args(self) -> bool:
+        """Whether the target is Megatron's, and so keeps a run's args."""
+        return self.training_state in ("carried", "refused")
+
+    @property
+    def translates_args(self) -> bool:
+        """Whether a run's model leaves Megatron, and with it any arg that no setting holds."""
+        return self.tensors != "shown" and not self.keeps_args
 
 
 SHOWN = Needs(tensors="shown")

@@ -8,7 +8,8 @@ from streamconv.version import __version__
 
 DESCRIPTION = "Convert and reshard huge model checkpoints at the speed of a file copy, in constant memory."
 EPILOG = "Exit status: 0 done; 1 failed while running, or found a difference; 2 refused before any writing."
-READING = ("iteration", "family", "hf_config", "source_config")
+READING = ("iteration", "family", "hf_config", "source_config", "set", "ignore_setting")
+REPEATED = ("GLOB", "KEY=VALUE")
 ENGINE = ("workers", "memory", "device", "ray", "ray_resources", "task_timeout")
 
 
@@ -59,7 +60,10 @@ def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
 
     verify = verb(
-        "verify", "DST [--source SRC] [--logits REF]", "check an output against its manifest", (*ENGINE, *READING[1:])
+        "verify",
+        "DST [--source SRC] [--logits REF]",
+        "check an output against its manifest",
+        (*ENGINE, *READING[1:4], "tokenizer"),
     )
     place(verify, "destination")
     verify.add_argument("--source", metavar="SRC", help="also derive every byte again from this source")
@@ -67,7 +71,10 @@ def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     verify.add_argument("--atol", type=float, metavar="X", help="how far logits may differ (0.001)")
 
     diff = verb(
-        "diff", "A B [--atol X]", "compare the weights of any two checkpoints", (*ENGINE, "family", "hf_config")
+        "diff",
+        "A B [--atol X]",
+        "compare any two checkpoints",
+        (*ENGINE, "family", "hf_config", *READING[4:], "weights_only"),
     )
     diff.add_argument("a", metavar="A")
     diff.add_argument("b", metavar="B")
@@ -90,7 +97,7 @@ def _add_options(command: argparse.ArgumentParser, names: Iterable[str]) -> None
             groups[title] = command.add_argument_group(title or "source and destination")
         if value:
             groups[title].add_argument(
-                flag(name), metavar=value, help=text, action="append" if value == "GLOB" else "store"
+                flag(name), metavar=value, help=text, action="append" if value in REPEATED else "store"
             )
         else:
             groups[title].add_argument(flag(name), action="store_true", help=text)

@@ -3,7 +3,7 @@
 from streamconv.families.llama import LLAMA
 from streamconv.families.spellings import FUSED_EXPERTS, kv_heads, swiglu
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Derived, Key
+from streamconv.model.settings import Derived, Key, also_read_as
 
 DEEPSEEK_V3 = LLAMA.variant(
     model_type="deepseek_v3",
@@ -25,7 +25,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "qkv_bias": False,
         "out_bias": False,
         "mlp_bias": False,
-        "experts": Key("n_routed_experts", 256),
+        "experts": also_read_as("num_local_experts", Key("n_routed_experts", 256)),
         "expert_layers": Derived(
             "first_k_dense_replace",
             lambda config, fields: tuple(range(config.get("first_k_dense_replace", 3), fields.layers)),
@@ -47,8 +47,9 @@ DEEPSEEK_V3 = LLAMA.variant(
         "router_group_best": 2,
         "prediction_layers": Derived(
             "num_nextn_predict_layers",
-            lambda config, fields: config.get("num_nextn_predict_layers", 1) or 0,
+            Key("num_nextn_predict_layers", 1, null=0, aliases=("num_mtp_layers",)).read,
             lambda count, arch: {"num_nextn_predict_layers": count},
+            keys=("num_mtp_layers",),
         ),
     },
     only={
@@ -58,6 +59,8 @@ DEEPSEEK_V3 = LLAMA.variant(
         "topk_method": "noaux_tc",
         "moe_layer_freq": 1,
     },
+    inert=("ep_size", "qk_head_dim", "head_dim"),  # transformers derives the last two
+    noted={"aux_loss_alpha": 0, "seq_aux": True},
     layer={
         "latent.q": "self_attn.q_proj",
         "latent.q_down": "self_attn.q_a_proj",

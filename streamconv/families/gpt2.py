@@ -32,6 +32,10 @@ GPT2 = Family(
         "embedding_dropout": Key("embd_pdrop", 0.1),
     },
     only={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    inert=(
+        *("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn"),
+        *(f"summary_{name}" for name in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")),
+    ),
     base="transformer.",
     modules={"embedding": "wte", "positions": "wpe", "final_norm": "ln_f"},
     layers="h",

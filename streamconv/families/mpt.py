@@ -60,10 +60,10 @@ MPT = Family(
     formats=("cerebras-2.0", "cerebras-2.1", "cerebras-2.2"),
     headless="MptModel",
     settings={
-        "layers": Key("n_layers", 24),
-        "hidden": Key("d_model", 2048),
+        "layers": also_read_as("num_hidden_layers", Key("n_layers", 24)),
+        "hidden": also_read_as("hidden_size", Key("d_model", 2048)),
         "heads": also_read_as("num_attention_heads", Key("n_heads", 16)),
-        "kv_heads": Derived("attn_type", _read_kv_heads, _write_kv_heads),
+        "kv_heads": Derived("attn_type", _read_kv_heads, _write_kv_heads, ("attn_config.kv_n_heads",)),
         "head_dim": Derived("head_dim", lambda config, fields: width_per_head(fields)),
         "ffn": Derived(
             "expansion_ratio",
@@ -81,7 +81,9 @@ MPT = Family(
         "attention_scale": Key("attn_config.softmax_scale", 0.0, null=0.0),
         "activation": "gelu",
         "gated": False,
-        "positions": Derived("alibi", _read_positions, lambda kind, _: {"attn_config.alibi": kind == "alibi"}),
+        "positions": Derived(
+            "alibi", _read_positions, lambda kind, _: {"attn_config.alibi": kind == "alibi"}, ("learned_pos_emb",)
+        ),
         "attention_dropout": Derived(
             "attn_pdrop",
             Key("attn_config.attn_pdrop", 0.0).read,
@@ -102,6 +104,19 @@ MPT = Family(
         "final_logit_softcapping": None,
         "embedding_fraction": 1.0,
     },
+    inert=(
+        *(
+            "init_config",
+            "init_device",
+            "tokenizer_name",
+            "verbose",
+            "fc_type",
+            "use_pad_tok_in_ffn",
+            "ffn_config.fc_type",
+        ),
+        *(f"attn_config.{name}" for name in ("attn_impl", "attn_uses_sequence_id", "model_type", "fused_qkv")),
+        *(f"attn_config.rope_{name}" for name in ("theta", "impl", "dail_config", "hf_config")),
+    ),
     base="transformer.",
     modules={"embedding": "wte", "positions": "wpe", "final_norm": "norm_f"},
     layers="blocks",

@@ -44,6 +44,7 @@ OPT = Family(
         "attention_dropout": Key("attention_dropout", 0.0),
         "hidden_dropout": Key("dropout", 0.1),
     },
+    noted={"layerdrop": 0, "activation_dropout": 0},
     base="model.",
     modules={
         "embedding": "decoder.embed_tokens",

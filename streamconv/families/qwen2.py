@@ -18,5 +18,6 @@ QWEN2 = LLAMA.variant(
         "mlp_bias": False,
         "windows": windows(4096, "use_sliding_window", lambda config, n: n >= config.get("max_window_layers", 28)),
     },
-    only={"dual_chunk_attention_config": None},
+    inert=("use_mrope",),
+    noted={"dual_chunk_attention_config": None},  # vLLM applies it, to very long prompts
 )

@@ -12,6 +12,7 @@ SPARSE_LAYERS = Derived(
         if n not in (config.get("mlp_only_layers") or ()) and (n + 1) % config.get("decoder_sparse_step", 1) == 0
     ),
     lambda sparse, arch: {"mlp_only_layers": [n for n in range(arch.layers) if n not in sparse]},
+    keys=("decoder_sparse_step",),
 )
 
 QWEN2_MOE = QWEN2.variant(

@@ -23,6 +23,7 @@ QWEN3_MOE = QWEN3.variant(
         "normalise_top_k": Key("norm_topk_prob", False),
         "balance_loss": Key("router_aux_loss_coef", 0.001),
     },
+    inert=("max_window_layers",),
     layer={"router": "mlp.gate", **swiglu("experts", "mlp.experts.{expert}")},
     other_layer=(FUSED_EXPERTS,),
 )

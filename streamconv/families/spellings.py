@@ -68,7 +68,7 @@ def rope(default_theta: float) -> Derived:
         scaling = None if value.kind == "default" else {"rope_type": value.kind, "type": value.kind} | value.scaling
         return {"rope_theta": value.theta, "rope_scaling": scaling}
 
-    return Derived("rope setting", read, write)
+    return Derived("rope setting", read, write, ("rope_theta", "rope_scaling", "rope_parameters", ORIGINAL_LENGTH))
 
 
 def windows(default: int | None, switch: str = "", slides: Callable[[Config, int], bool] | None = None) -> Derived:
@@ -89,4 +89,5 @@ def windows(default: int | None, switch: str = "", slides: Callable[[Config, int
             config["layer_types"] = ["sliding_attention" if size else "full_attention" for size in value]
         return config
 
-    return Derived("sliding_window", read, write)
+    keys = (*([switch] if switch else []), *(["layer_types", "max_window_layers"] if slides else []))
+    return Derived("sliding_window", read, write, keys)

@@ -6,11 +6,12 @@ from typing import Any, TypedDict, Unpack
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.model import config_keys
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Kinds
 from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Config, Dialect, Settings
+from streamconv.model.settings import Config, Derived, Dialect, Key, Settings
 
 # A role's module, or several whose rows are stored together, and the name or the rule that they are stored under.
 Names = Mapping[str | tuple[str, ...], str | Rule]
@@ -29,6 +30,8 @@ class Changes(TypedDict, total=False):
     blocks: Kinds
     settings: Settings
     only: Mapping[str, object]
+    inert: tuple[str, ...]
+    noted: Mapping[str, object]
     base: str
     modules: Names
     layers: str
@@ -55,7 +58,9 @@ class Family(Struct, frozen=True, kw_only=True):
     formats: tuple[str, ...] = ("megatron", "megatron-dist")  # those that it is proved in, besides Hugging Face's
     blocks: Kinds = ()  # its own kinds, besides those that ship. Its settings say which blocks each layer has
     settings: Settings
-    only: Mapping[str, object] = {}
+    only: Mapping[str, object] = {}  # keys that change the logits in ways that no setting holds: their harmless values
+    inert: tuple[str, ...] = ()  # keys that cannot change the logits
+    noted: Mapping[str, object] = {}  # keys that matter only to training or serving: their usual values
     base: str
     modules: Names
     layers: str
@@ -70,7 +75,7 @@ class Family(Struct, frozen=True, kw_only=True):
     ancestors: tuple[str, ...] = ()
 
     def variant(self, **changes: Unpack[Changes]) -> "Family":
-        """Another family. Mappings and `blocks` are added to, `since` is not inherited, and the rest is replaced.
+        """Another family. Mappings, `blocks` and `inert` are added to, `since` is dropped, and the rest is replaced.
 
         What it says of a role replaces all that the parent says of it. Only a plain new name keeps the other forms.
         """
@@ -84,11 +89,19 @@ class Family(Struct, frozen=True, kw_only=True):
             forms = [_without(form, repacked) for form in getattr(self, f"other_{place}")]
             merged.setdefault(f"other_{place}", tuple(form for form in forms if form))
         merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
+        merged["inert"] = (*self.inert, *changes.get("inert", ()))
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.settings, {"is_causal": True, **self.only}, self.blocks)
+        inert = config_keys.INERT.union(self.inert, self.noted, config_keys.NOTED)
+        return Dialect(self.settings, {**config_keys.ONLY, **self.only}, self.blocks, inert, is_settable=True)
+
+    @property
+    def noted_keys(self) -> dict[str, object]:
+        """`noted`, with the keys of that kind that any config may have, unless this family maps them."""
+        mapped = {setting.name for setting in self.settings.values() if isinstance(setting, Key | Derived)}
+        return {key: usual for key, usual in {**config_keys.NOTED, **self.noted}.items() if key not in mapped}
 
     def class_named(self, name: object) -> str | None:
         """The family's class of that name, ignoring case: remote code has MPTModel where transformers has MptModel."""

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from streamconv.errors import RefusedError
+from streamconv.model.ignoring import IgnoredSettings
 from streamconv.model.inventory import Inventory
 
 MOST_PROBLEMS = 40
 
 
 class Ledger:
-    def __init__(self, drop: Iterable[str] = ()) -> None:
+    def __init__(self, drop: Iterable[str] = (), ignore_setting: Iterable[str] = ()) -> None:
         self.notes: list[str] = []
         self.problems: list[str] = []
         self.inventory = Inventory(drop, self.refuse)
+        self.ignored = IgnoredSettings(ignore_setting)
 
     def refuse(self, problem: str) -> None:
         self.problems.append(problem)
@@ -26,6 +28,9 @@ class Ledger:
         except RefusedError as error:
             self.problems += error.problems
             self.inventory.is_incomplete = True
+
+    def all_notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.notes, *self.ignored.notes())))
 
     def stop_if_refused(self) -> None:
         problems = list(dict.fromkeys(self.problems))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streamconv.model.architecture import Architecture
 from streamconv.model.roles import EMBEDDING, Role
+from streamconv.model.settings import Dialect
 from streamconv.operations.cast import uncast
 from streamconv.tensors import DType, Tensor, zeros
 
@@ -29,6 +30,8 @@ class Model(Struct, frozen=True, kw_only=True):
     carried: dict[str, Tensor] = {}
     precise: frozenset[Role | str] = frozenset()  # a cast leaves these as they are
     config: dict[str, Any] | None = None  # as transformers spells it, with the fields that nothing here maps
+    dialect: Dialect | None = None  # how the source spells its settings, for messages
+    unknown: dict[str, Any] = {}  # the source's settings that may change the logits, and that no field holds
     files: dict[str, Tensor] = {}  # the tokenizer and the like, which are copied with the weights
     layout: dict[str, Any] = {}  # the source's, by the names of the options
     native: object = None  # what only the source's own kind of format can use

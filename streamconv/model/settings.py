@@ -4,7 +4,8 @@ Whether a config can express a model is not declared at all: the model is writte
 """
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -15,6 +16,7 @@ from msgspec.structs import asdict, replace
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import MOST_EXPERTS_IN_ALL, Architecture, Rope, architecture_class, defaults
 from streamconv.model.block import Kinds, shipped_kinds
+from streamconv.model.ignoring import IgnoredSettings
 
 Config = Mapping[str, Any]
 Constant = bool | int | float | str | tuple[Any, ...] | Rope | Mapping[str, Any]
@@ -27,23 +29,66 @@ class Required(Enum):
 REQUIRED = Required.REQUIRED
 
 
+class Watched(Mapping[str, Any]):
+    """A config that records which of its keys a setting asks for."""
+
+    def __init__(self, config: Config, asked: list[str]) -> None:
+        self._config, self._asked = config, asked
+
+    def __getitem__(self, key: str) -> Any:
+        self._asked.append(key)
+        return self._config[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._config)
+
+    def __len__(self) -> int:
+        return len(self._config)
+
+
 class Fields:
     """An Architecture while it is read: a setting may look at any other field."""
 
     def __init__(self, dialect: "Dialect", config: Config) -> None:
         self._settings, self._class, self._config = dialect.settings, dialect.architecture_class, flattened(config)
+        self._asked: dict[str, list[str]] = {}  # the keys that each field has asked for
 
     def __getattr__(self, field: str) -> Any:
         if field not in self._settings:
             return defaults(self._class)[field]
         setting = self._settings[field]
-        value = setting.read(self._config, self) if isinstance(setting, Key | Derived) else setting
         try:
-            value = msgspec.convert(value, _types(self._class)[field])
-            setattr(self, field, value)
+            value: Any = setting
+            if isinstance(setting, Key | Derived):
+                value = setting.read(Watched(self._config, self._asked.setdefault(field, [])), self)
+            if not _is_finite(value):
+                raise ValueError(f"{_label(setting, field)} cannot be {_shown(value)} (it is not a finite number)")
+            # A size may be written as 64.0.
+            value = msgspec.convert(value, _types(self._class)[field], strict=not isinstance(value, float))
+        except SettingError:
+            raise
         except msgspec.ValidationError as error:
-            raise ValueError(f"{_label(setting, field)} cannot be {value!r:.80} ({error})") from None
+            raise self._error(field, f"{_label(setting, field)} cannot be {value!r:.80} ({error})") from None
+        except ValueError as error:
+            raise self._error(field, str(error)) from None
+        except (TypeError, LookupError, ArithmeticError, AttributeError):
+            raise self._error(field, f"{_label(setting, field)} is malformed") from None
+        setattr(self, field, value)
         return value
+
+    def _error(self, field: str, cause: str) -> "SettingError":
+        given = [key for key in dict.fromkeys(self._asked.get(field, ())) if self._config.get(key) is not None]
+        return SettingError(
+            cause, [key for key in given if key in cause.split()] or given or self._asked.get(field, [])[:1]
+        )
+
+
+class SettingError(ValueError):
+    """A field cannot be read. `keys` are those that may be at fault."""
+
+    def __init__(self, cause: str, keys: list[str]) -> None:
+        super().__init__(cause)
+        self.keys = keys
 
 
 Default = Constant | Callable[[Fields], Constant] | Required
@@ -87,96 +132,150 @@ class Key(Struct, frozen=True):
             value = next((word for word, meaning in self.choices.items() if meaning == value), next(iter(self.choices)))
         elif not callable(self.null) and value == self.null:
             value = None
-        return dict.fromkeys((self.name, *self.aliases), value)
+        return dict.fromkeys(self.keys, value)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
 
 
 class Derived(Struct, frozen=True):
     """A field that takes several keys, or none. `name` is the key that messages point to.
 
     `read(config, fields)` gives the value, or raises ValueError with the cause. `write(value, arch)` gives keys.
+    A key counts as mapped once `read` asks for it. `keys` are those that it asks for only at times.
     """
 
     name: str
     read: Callable[[Config, Fields], object]
     write: Callable[[Any, Any], dict[str, Any]] = lambda value, architecture: {}
+    keys: tuple[str, ...] = ()
 
 
 Setting = Key | Derived | Constant
 Settings = Mapping[str, Setting]
 
 
+class Reading(Struct, frozen=True):
+    """What a config says: an architecture, and the keys that the dialect has in no class."""
+
+    architecture: Architecture
+    unknown: dict[str, Any]
+
+
 class Dialect(Struct, frozen=True):
     """How one kind of config spells an Architecture. `settings` gives each field a Key, a Derived or a constant.
 
-    `only` lists the keys that would change the arithmetic in ways that have no field, each with its harmless value.
-    `own_kinds` are blocks besides those that ship.
+    Each key is mapped by a setting, pinned in `only`, `inert`, or unknown. A pinned key would change the arithmetic in
+    a way that has no field, and is listed with its harmless value. `own_kinds` are blocks besides those that ship.
+    `is_settable` says that the config is Hugging Face's, whose keys --set changes.
     """
 
     settings: Settings
     only: Mapping[str, object] = {}
     own_kinds: Kinds = ()
+    inert: Collection[str] = ()
+    inert_prefixes: tuple[str, ...] = ()
+    is_settable: bool = False
 
     @property
     def architecture_class(self) -> type[Architecture]:
         return architecture_class((*shipped_kinds(), *self.own_kinds))
 
     def read(self, config: Config, where: str) -> Architecture:
-        config = flattened(config)
+        return self.account_for(config, where, IgnoredSettings()).architecture
+
+    def account_for(self, config: Config, where: str, ignored: IgnoredSettings) -> Reading:
+        """Reads a config, or refuses it with each key that cannot be carried and that the job does not ignore."""
+        if not self.is_settable:
+            config = ignored.without_named(config)
+        flat = flattened(config)
         problems = [
-            f"{key} is {config[key]!r:.80}, which changes the model in a way that streamconv cannot carry"
+            f"{key} is {flat[key]!r:.80}, which changes the model in a way that streamconv cannot carry. "
+            f"If it does not matter here, give --ignore-setting {key}"
             for key, harmless in self.only.items()
-            if config.get(key) not in (None, harmless)
+            if flat.get(key) not in (None, harmless) and not ignored.covers(key, flat[key])
         ]
         fields, values = Fields(self, config), {}
-        for field, setting in self.settings.items():
+        for field in self.settings:
             try:
                 values[field] = getattr(fields, field)
-            except ValueError as error:
-                problems.append(str(error))
-            except (TypeError, LookupError, ArithmeticError, AttributeError):
-                problems.append(f"{_label(setting, field)} is malformed")
+            except SettingError as error:
+                problems.append(str(error) if "--set" in str(error) else f"{error}. {self._way_on(error.keys)}")
         if not problems:
             architecture = self.architecture_class(**values)
             problems = self._contradictions(architecture)
         if problems:
             raise RefusedError(*(f"In {where}, {problem}." for problem in dict.fromkeys(problems)))
-        return architecture
+        extras = {key: value for key, value in architecture.extras.items() if not ignored.covers(key, value)}
+        unknown = self._unknown(config, {key for keys in fields._asked.values() for key in keys})
+        unknown = {key: value for key, value in unknown.items() if not ignored.covers(key, value)}
+        return Reading(architecture.having(extras=extras), unknown)
+
+    def _unknown(self, config: Config, asked: set[str]) -> dict[str, Any]:
+        """The keys that are in no class and not null. A section counts as one key, unless some of its own are known."""
+        known = {*asked, *self.keys}
+        sections = {key.partition(".")[0] for key in known if "." in key}
+        given: dict[str, Any] = {}
+        for key, value in config.items():
+            if key in sections and isinstance(value, dict):
+                given |= {f"{key}.{inner}": item for inner, item in value.items()}
+            else:
+                given[str(key)] = value
+        return {
+            key: value
+            for key, value in given.items()
+            if value is not None and not (key in known or key.startswith(self.inert_prefixes))
+        }
+
+    def _way_on(self, keys: list[str]) -> str:
+        if self.is_settable:
+            return f"Correct it there, or give {' or '.join(f'--set {key}=VALUE' for key in keys or ['KEY'])}"
+        return (
+            f"To go on as if it were absent, give {' or '.join(f'--ignore-setting {key}' for key in keys or ['KEY'])}"
+        )
 
     def write(self, architecture: Architecture) -> dict[str, Any]:
+        config: dict[str, Any] = {}
+        for key, value in self.write_flat(architecture).items():
+            section, _, name = key.rpartition(".")
+            (config.setdefault(section, {}) if section else config)[name] = value
+        return config
+
+    def write_flat(self, architecture: Architecture) -> dict[str, Any]:
+        """The config's keys, with those of a section as `section.key`."""
         config: dict[str, Any] = {}
         if type(architecture) is not self.architecture_class:  # it was read with other kinds of blocks
             known = self.architecture_class.__struct_fields__
             architecture = self.architecture_class(**{k: v for k, v in asdict(architecture).items() if k in known})
         for field, setting in self.settings.items():
             if isinstance(setting, Key | Derived):
-                for key, value in setting.write(getattr(architecture, field), architecture).items():
-                    section, _, name = key.rpartition(".")
-                    (config.setdefault(section, {}) if section else config)[name] = value
+                config |= setting.write(getattr(architecture, field), architecture)
         return config
 
-    def cannot_express(self, architecture: Architecture) -> list[str]:
-        """The fields that would be lost by writing `architecture` in this dialect."""
-        fields, values = Fields(self, self.write(architecture)), {}
+    def read_back(self, arch: Architecture, change: Callable[[Config], Config] = dict) -> Architecture | str:
+        """What the config of `arch` says after `change`, or else the name of a field that cannot be read from it."""
+        fields, values = Fields(self, change(self.write(arch))), {}
         for field in self.settings:
             try:
                 values[field] = getattr(fields, field)
-            except ValueError:
-                return [field]
-        return architecture.differences(self.architecture_class(**values))
+            except SettingError:
+                return field
+        return self.architecture_class(**values)
 
-    def require_expressible(self, arch: Architecture, target: str, source: "Dialect | None" = None) -> None:
-        """Refuses an architecture that this dialect cannot express.
+    def cannot_express(self, architecture: Architecture) -> list[str]:
+        """The fields that would be lost by writing `architecture` in this dialect."""
+        again = self.read_back(architecture)
+        return [again] if isinstance(again, str) else architecture.differences(again)
 
-        The message uses the source's word for a field where there is one.
-        """
-        if lost := self.cannot_express(arch):
-            raise RefusedError(
-                *(
-                    f"{target} cannot express this model's {(source or self).label(field)} ({describe(arch, field)}). "
-                    "Choose another format."
-                    for field in lost
-                )
-            )
+    def keys_of(self, field: str) -> tuple[str, ...]:
+        setting = self.settings.get(field)
+        return (setting.name, *setting.keys) if isinstance(setting, Key | Derived) else ()
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys that are declared in any class."""
+        return [*(key for field in self.settings for key in self.keys_of(field)), *self.only, *self.inert]
 
     def label(self, field: str) -> str:
         return _label(self.settings.get(field), field)
@@ -184,11 +283,21 @@ class Dialect(Struct, frozen=True):
     def _contradictions(self, arch: Architecture) -> list[str]:
         problems = []
         if arch.heads % arch.kv_heads:
-            problems.append(f"{self.label('kv_heads')} ({arch.kv_heads}) does not divide the {arch.heads} heads")
+            problems.append(
+                f"{self.label('kv_heads')} ({arch.kv_heads}) does not divide the {arch.heads} heads. "
+                + self._way_on([self.label("kv_heads")])
+            )
         experts = {type(block): max((p.experts for p in block.parameters(arch)), default=0) for block in arch.used}
         if sum(experts[type(block)] for _, block in arch.blocks) > MOST_EXPERTS_IN_ALL:
-            problems.append(f"{self.label('experts')} is past the limit of {MOST_EXPERTS_IN_ALL:,} experts in all")
+            problems.append(
+                f"{self.label('experts')} is past the limit of {MOST_EXPERTS_IN_ALL:,} experts in all. Correct it there"
+            )
         return problems
+
+
+def _is_finite(value: object) -> bool:
+    numbers = (value.theta, *value.scaling.values()) if isinstance(value, Rope) else (value,)
+    return all(math.isfinite(number) for number in numbers if isinstance(number, float))
 
 
 def flattened(config: Config) -> Config:
@@ -199,17 +308,22 @@ def flattened(config: Config) -> Config:
 
 def unless_usual(key: Key) -> Derived:
     """A key that is not written when it has its default."""
-    return Derived(key.name, key.read, lambda value, arch: {} if value == key.default else key.write(value, arch))
+    return Derived(
+        key.name, key.read, lambda value, arch: {} if value == key.default else key.write(value, arch), key.keys
+    )
 
 
 def also_read_as(alias: str, key: Key) -> Derived:
     """A key that is also read under `alias`, as transformers accepts its common names for a family's own."""
-    return Derived(key.name, replace(key, aliases=(alias,)).read, key.write)
+    return Derived(key.name, replace(key, aliases=(alias,)).read, key.write, (alias,))
 
 
 def describe(architecture: Architecture, field: str) -> str:
     """A field's value, for a message."""
-    value = getattr(architecture, field, "absent")
+    return _shown(getattr(architecture, field, "absent"))
+
+
+def _shown(value: object) -> str:
     if isinstance(value, Rope):
         return f"{value.kind} with theta {value.theta:g}" + "".join(f", {k} {v}" for k, v in value.scaling.items())
     if isinstance(value, dict):

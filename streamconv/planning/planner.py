@@ -78,7 +78,7 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
 
     `problems` are those found elsewhere, to be reported with the rest.
     """
-    target, ledger = target_of(job), Ledger(job.drop)
+    target, ledger = target_of(job), Ledger(job.drop, job.ignore_setting)
     ledger.problems += [*problems, *_inapplicable_options(job, target)]
     source = read(job, checkpoint, target.needs, ledger)
     with ledger.gathering(), naming_mistakes(job):
@@ -90,7 +90,7 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     unplaced = inventory.entered - inventory.dropped.keys() - {view.origin for view in plan.stored_views()}
     if unplaced and not job.config_only:
         raise RefusedError(f"{job.to} has no place for {some(sorted(unplaced))}. Name them with --drop to go on.")
-    return Planned(plan, source, written, inventory.dropped, tuple(dict.fromkeys(ledger.notes)))
+    return Planned(plan, source, written, inventory.dropped, ledger.all_notes())
 
 
 def _inapplicable_options(job: Job, target: Format) -> list[str]:

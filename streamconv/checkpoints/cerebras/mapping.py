@@ -33,7 +33,7 @@ CEREBRAS = Dialect(
         "layers": Key("num_hidden_layers"),
         "hidden": Key("hidden_size"),
         "heads": Key("num_heads"),
-        "kv_heads": Derived("attention_module", _read_kv_heads, _write_kv_heads),
+        "kv_heads": Derived("attention_module", _read_kv_heads, _write_kv_heads, (GROUPS,)),
         "head_dim": Derived("head size", lambda params, fields: width_per_head(fields)),
         "ffn": Key("filter_size"),
         "vocab": Key("vocab_size"),
@@ -60,9 +60,9 @@ CEREBRAS = Dialect(
         "out_bias": Key("use_ffn_bias_in_attention", True),
         "mlp_bias": Key("use_ffn_bias", True),
         "positions": Key("position_embedding_type", "learned", choices={"learned": "learned", "alibi": "alibi"}),
-        "attention_dropout": Key("attention_dropout_rate", 0.0),
+        "attention_dropout": Key("attention_dropout_rate", lambda fields: fields.hidden_dropout),
         "hidden_dropout": Key("dropout_rate", 0.0),
-        "embedding_dropout": Key("embedding_dropout_rate", 0.0),
+        "embedding_dropout": Key("embedding_dropout_rate", lambda fields: fields.hidden_dropout),
     },
     only={
         **STATED,
@@ -70,7 +70,15 @@ CEREBRAS = Dialect(
         **dict.fromkeys(("fixed_sparse_attention", "attention_sliding_window_length", "mup_base_hidden_size")),
         **dict.fromkeys(("pos_scaling_factor", "embeddings_scale", "output_logits_scale"), 1),
         "use_position_embedding": True,
+        "position_embedding_offset": 0,
     },
+    inert=(
+        *("initializer", "embedding_initializer", "output_layer_initializer", "initializer_range"),
+        *("mixed_precision", "fp16_type", "use_bfloat16", "precision_opt_level", "attention_softmax_fp32"),
+        *("attention_kernel", "boundary_casting", "loss_weight", "loss_scaling", "compute_eval_metrics"),
+        *("start_token", "stop_sequences", "max_tokens", "loop_dim"),
+        *("num_relative_attention_buckets", "rotary_dim", "rope_theta", "pad_rope"),  # of other kinds of positions
+    ),
 )
 
 

@@ -8,15 +8,18 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.cerebras.mapping import CARRIED, CEREBRAS, FIRST_RELEASE, SECTION, implied, stored_tensors
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.hf import shards
+from streamconv.checkpoints.hf import configs, shards
+from streamconv.checkpoints.hf.overrides import overridden
 from streamconv.containers.documents import read_yaml
 from streamconv.errors import RefusedError, some
 from streamconv.families.mpt import MPT
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
+from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
-from streamconv.model.settings import describe, flattened
+from streamconv.model.settings import flattened
+from streamconv.model.ways_on import keys_between, require_expressible
 from streamconv.operations.cast import cast
 from streamconv.storage import File
 from streamconv.tensors import Tensor
@@ -39,7 +42,13 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         raise RefusedError(f"{file.url} has no `{SECTION}:` section. Give the params file of releases 2.0 to 2.2.")
     if not isinstance(document.get("runconfig") or {}, dict):
         raise RefusedError(f"`runconfig:` in {file.url} holds no keys and values. Fix it, or take it out.")
-    arch, release = CEREBRAS.read(params, file.name), checkpoint.format
+    reading = CEREBRAS.account_for(params, file.name, ledger.ignored)
+    if reading.unknown:
+        ledger.notes.append(
+            f"{file.name} has settings that the Model Zoo's GPT model does not read: {listed(reading.unknown)}."
+        )
+    arch, config = _with_config(reading.architecture, params, checkpoint, job, needs, ledger)
+    release = checkpoint.format
     if job.config_only:
         tensors = stand_ins(arch)
     else:
@@ -57,9 +66,10 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         format=release,
         architecture=arch,
         tensors=tensors,
-        config=_config(arch, params, checkpoint, needs),
+        config=config,
+        dialect=CEREBRAS if config is None else MPT.dialect,
         files=companions.travelling(checkpoint),
-        native=Params(document),
+        native=Params(document | {SECTION: overridden(params, keys_between(CEREBRAS, reading.architecture, arch))}),
     )
 
 
@@ -82,21 +92,27 @@ def _tensors(file: File, ledger: Ledger) -> dict[str, Tensor]:
     return tensors
 
 
-def _config(arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, needs: Needs) -> dict[str, Any] | None:
-    """The config.json beside the weights, which must agree with the YAML; or else a config made from the YAML."""
-    if (config := companions.read_config(checkpoint)) is not None:
-        other = MPT.dialect.read({**flattened(MPT.config(arch)), **flattened(config)}, CONFIG)
-        if fields := arch.differences(other):
-            raise RefusedError(
-                *(
-                    f"{CEREBRAS.label(field)} is {describe(arch, field)} in the YAML, and {describe(other, field)} "
-                    f"in {CONFIG}. Are they of one model?"
-                    for field in fields
-                )
-            )
-        return config
-    if needs.tensors == "by name":
-        MPT.dialect.require_expressible(arch, "MPT", CEREBRAS)
-    elif MPT.dialect.cannot_express(arch):
-        return None
-    return MPT.config(arch) | {key: params[key] for key in CARRIED if isinstance(params.get(key), float)}
+def _with_config(
+    arch: Architecture, params: dict[str, Any], checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger
+) -> tuple[Architecture, dict[str, Any] | None]:
+    """The architecture after --set, and its config: the one beside the weights, or else one made from the YAML."""
+    config = companions.read_config(checkpoint)
+    if config is None:
+        if needs.tensors == "by name" or job.set:
+            require_expressible(arch, CEREBRAS, MPT.dialect, "MPT")
+        elif MPT.dialect.cannot_express(arch):
+            return arch, None
+        config = MPT.config(arch) | {key: params[key] for key in CARRIED if isinstance(params.get(key), float)}
+    config = configs.with_set(config, job, ledger) or {}
+    arch = configs.settled(arch, MPT, job)
+    is_translated = needs.tensors == "by name"
+    alone = configs.accounted(config, MPT, ledger, is_translated).architecture
+    # What the config leaves to a default is as the YAML says.
+    given = flattened(config)
+    omitted = {key: value for key, value in keys_between(MPT.dialect, alone, arch).items() if key not in given}
+    config = overridden(config, {key: value for key, value in omitted.items() if value is not None})
+    by_config = MPT.dialect.account_for(config, CONFIG, ledger.ignored).architecture
+    ledger.problems += configs.disagreements(arch, CEREBRAS, "the YAML", by_config, MPT)
+    if job.set:
+        require_expressible(arch, MPT.dialect, CEREBRAS, "The Cerebras YAML")
+    return arch, config

@@ -19,17 +19,17 @@ from streamconv.checkpoints.cerebras.mapping import (
 from streamconv.checkpoints.cerebras.reading import Params
 from streamconv.checkpoints.format import Written
 from streamconv.errors import some
-from streamconv.families.mpt import MPT
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.rules import state_dict
+from streamconv.model.ways_on import require_expressible
 from streamconv.plans import OutputFile
 from streamconv.transforms.vocabulary import with_vocab_rows
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
-    CEREBRAS.require_expressible(model.arch, "Cerebras", MPT.dialect)
+    require_expressible(model.arch, model.dialect, CEREBRAS, "Cerebras")
     model = with_vocab_rows(model, model.arch.vocab, ledger)
     if isinstance(model.native, Params):
         document = _for_release(model.native.document, job.to, ledger)

@@ -8,7 +8,6 @@ from streamconv.blocks.mlp import Mlp
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.hf import family_choice
 from streamconv.checkpoints.hf.writing import shard_files
 from streamconv.containers import safetensors
 from streamconv.errors import RefusedError
@@ -21,6 +20,7 @@ from streamconv.model.model import Model, with_dtype
 from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import COLUMNS, ROWS, Rule, StoredTensor, bind
 from streamconv.model.settings import Derived, Dialect, Key, unless_usual
+from streamconv.model.ways_on import require_expressible
 from streamconv.plans import OutputFile
 from streamconv.tensors import Tensor
 from streamconv.transforms.positions import with_position_padding
@@ -61,7 +61,7 @@ RULES = (
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
     tp, multiple, source = job.tp or 1, job.vocab_multiple or 1, model.config or {}
     with ledger.gathering():
-        FLASH.require_expressible(model.arch, "flash-attn", family_choice.required(source, job).dialect)
+        require_expressible(model.arch, model.dialect, FLASH, "flash-attn")
     rows = model.arch.vocab + -model.arch.vocab % multiple
     _require_divisible(model.arch, rows, tp, job)
     ledger.stop_if_refused()
@@ -69,8 +69,6 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     model = with_vocab_rows(model, rows, ledger)
     if rows > model.arch.vocab:
         ledger.notes.append(f"The {rows - model.arch.vocab} padding tokens get the logit 0: mask them when you sample.")
-    if source.get("layerdrop"):
-        ledger.notes.append("layerdrop, which only training uses, has no counterpart in flash-attn.")
     config: dict[str, Any] = {"model_type": "gpt2"} | FLASH.write(model.arch) | {"pad_vocab_size_multiple": multiple}
     config |= {new: source[old] for old, new in CARRIED.items() if old in source}
     if tp > 1:

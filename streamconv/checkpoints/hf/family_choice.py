@@ -14,7 +14,8 @@ from streamconv.model.architecture import Architecture
 from streamconv.model.block import Kinds
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
-from streamconv.model.settings import describe
+from streamconv.model.settings import Dialect, describe
+from streamconv.model.ways_on import doing_without
 
 # A user's own family ranks after the families of the first release, and before any that came later.
 USERS_RANK = (0, 1, math.inf)
@@ -47,7 +48,7 @@ def required(config: dict[str, Any] | None, job: Job) -> Family:
     )
 
 
-def of_architecture(arch: Architecture, job: Job, ledger: Ledger) -> Family:
+def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger: Ledger) -> Family:
     """Chooses the Hugging Face family for an architecture that has no config.
 
     Of the families that fit, the one that shipped first wins, so adding a family never changes what a job does.
@@ -65,6 +66,7 @@ def of_architecture(arch: Architecture, job: Job, ledger: Ledger) -> Family:
         raise RefusedError(
             f"No Hugging Face family fits this model. The nearest, {nearest}, cannot express its {fields}. "
             "Give --family FILE: see docs/adding-a-family.md."
+            + "".join(doing_without(source, arch, field, families[nearest].dialect) for field in lost[nearest])
         )
     oldest = [family for family in fitting if _rank(family) == min(map(_rank, fitting))]
     first, *others = [

@@ -48,8 +48,7 @@ def without_scheme(config: dict[str, Any] | None, ledger: Ledger) -> dict[str, A
 def resolve(config: dict[str, Any] | None, job: Job, needs: Needs, ledger: Ledger) -> dict[str, Any] | None:
     """With --dtype, makes one tensor of each weight and its scale. Returns the config that then holds."""
     unclaimed, is_plain_needed = ledger.inventory.unclaimed, needs.tensors == "by role"
-    types = {tensor.dtype for tensor in unclaimed.values()} if job.hf_config else set()
-    if types and all(dtype.is_float and not dtype.is_quantised for dtype in types):
+    if config and KEY in config and _are_plain_weights(config, job, ledger):
         config = without_scheme(config, ledger)
     method = scheme(config, ledger)
     if method is None:
@@ -76,6 +75,19 @@ def resolve(config: dict[str, Any] | None, job: Job, needs: Needs, ledger: Ledge
         unclaimed[name] = Encoded(codes.shape, dtype, (codes, scales), decode)
     assert config is not None
     return {key: value for key, value in config.items() if key != KEY}
+
+
+def _are_plain_weights(config: dict[str, Any], job: Job, ledger: Ledger) -> bool:
+    """Whether the tensors show that the config's scheme is not theirs.
+
+    Some schemes quantise plain weights as they load them. A borrowed config, or FP8 without a scale, is no such case.
+    """
+    inventory = ledger.inventory
+    types = {tensor.dtype for tensor in inventory.unclaimed.values()}
+    if inventory.is_incomplete or not types or not all(dtype.is_float and not dtype.is_quantised for dtype in types):
+        return False
+    has_scales = any(name.endswith(("_scale", SCALE)) for name in inventory.unclaimed)
+    return bool(job.hf_config) or (scheme(config, ledger) == "fp8" and not has_scales)
 
 
 def _pairs(ledger: Ledger, block: list[int]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.hf import copying, family_choice, naming, quantised, shards
+from streamconv.checkpoints.hf import configs, copying, family_choice, naming, quantised, shards
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.family import Family
@@ -28,16 +28,25 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
 
 
 def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
-    inventory, config, needs_roles = ledger.inventory, companions.read_config(checkpoint), needs.tensors == "by role"
+    inventory, needs_roles = ledger.inventory, needs.tensors == "by role"
+    given = companions.read_config(checkpoint)
+    if job.set and given is None:
+        raise RefusedError(f"--set changes a key of {CONFIG}, and the source has none. Give --hf-config.")
+    config = configs.with_set(given, job, ledger)
     family = family_choice.required(config, job) if needs_roles else family_choice.of_config(config, job)
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     config = quantised.resolve(config, job, needs, ledger)
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config and (needs_roles or _matches_family(config, family, ledger))):
+    if not (family and config and (needs_roles or _matches_family(config, family, job, needs, ledger))):
         return copying.unchecked(model, ledger)
-    arch = family.dialect.read(family.complete_config(config, inventory.stored_names), CONFIG)
+    completed = family.complete_config(config, inventory.stored_names)
+    if needs.tensors == "by name":  # the config stays with the tensors, so none of its keys is lost
+        reading = family.dialect.account_for(completed, CONFIG, ledger.ignored)
+    else:
+        reading = configs.accounted(completed, family, ledger, is_translated=needs_roles)
+    arch, model = reading.architecture, replace(model, dialect=family.dialect, unknown=reading.unknown)
     if job.config_only:
         model = replace(model, architecture=arch, tensors=stand_ins(arch))
         return replace(model, tensors={}, carried=dict(model.named_tensors())) if needs.tensors == "by name" else model
@@ -74,14 +83,20 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     return unwrap
 
 
-def _matches_family(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
+def _matches_family(config: dict[str, Any], family: Family, job: Job, needs: Needs, ledger: Ledger) -> bool:
     """Whether the family describes this checkpoint.
 
     False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family.
     """
     try:
-        family.dialect.read(family.complete_config(config, ledger.inventory.stored_names), CONFIG)
-    except RefusedError:
+        family.dialect.account_for(
+            family.complete_config(config, ledger.inventory.stored_names), CONFIG, ledger.ignored
+        )
+    except RefusedError as error:
+        if needs.tensors == "shown":
+            ledger.notes += error.problems
+        elif of_set := [p for p in error.problems if any(key.rpartition(".")[2] in p for key in job.set)]:
+            ledger.problems += of_set
         return False
     classes = config.get("architectures") or [family.architecture]
     return isinstance(classes, list) and bool(family.class_named(classes[0])) and not quantised.scheme(config, ledger)

@@ -73,7 +73,7 @@ def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFil
 
 def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if model.config is None:
-        family = family_choice.of_architecture(model.arch, job, ledger)
+        family = family_choice.of_architecture(model.arch, model.dialect, job, ledger)
         config = family.config(model.arch)
     else:
         family, config = family_choice.required(model.config, job), model.config

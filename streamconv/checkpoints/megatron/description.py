@@ -1,189 +1,164 @@
 """What a Megatron checkpoint says of its model: `args`, `run_config.yaml` and a Hugging Face config must agree."""
 
-import math
-import re
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.hf import family_choice, quantised
-from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3, OWN_BLOCKS, dialect_for, dialect_of
-from streamconv.containers.damage import parsing
-from streamconv.containers.documents import read_yaml
-from streamconv.containers.pickles import Global, Record
+from streamconv.checkpoints.hf import configs, family_choice, quantised
+from streamconv.checkpoints.megatron import run_config, vocabulary
+from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
+from streamconv.checkpoints.megatron.settings import ACTIVATION, OWN_BLOCKS, dialect_for, dialect_of
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
+from streamconv.model.family import Family
+from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
-from streamconv.model.settings import describe
-from streamconv.storage import File
-from streamconv.tensors import DType
+from streamconv.model.settings import Dialect, describe
 
-RUN_CONFIG = "run_config.yaml"
 # Training always saves these. Converters often save a handful of sizes and no more.
 ESSENTIAL = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "max_position_embeddings", "swiglu")
-RENAMED = {
-    "layernorm_epsilon": "norm_epsilon",
-    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
-    "orig_vocab_size": "vocab_size",
-    "rope_theta": "rotary_base",
-}
-IN_RUN_CONFIG = {
-    "num_moe_experts": "num_experts",
-    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
-    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
-    "seq_length": "max_position_embeddings",
-    "rope_scaling": "use_rope_scaling",
-    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
-    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
-    "yarn_mscale": "mscale",
-    "yarn_mscale_all_dim": "mscale_all_dim",
-    "bias_activation_fusion": "bias_gelu_fusion",
-}
-
-# The classes that build Megatron's plain GPT model from their settings. Others add code that no setting shows, as
-# Megatron-Bridge's Gemma scales its embedding.
-PLAIN_BUILDERS = (
-    r"(Bridge)?GPT(MLA)?ModelConfig|(GPT|KimiK2)Provider\w*|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
-    r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight)ModelProvider\w*"
-)
+LENGTH = "max_position_embeddings"
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether `value` is plain data, which any Megatron loads without running code."""
-    if isinstance(value, Global):
-        return value.module == "torch" and any(value.name == dtype.value for dtype in DType)
-    if type(value) in (list, tuple, dict):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth < 3 and len(items) <= 10_000 and all(is_plain(item, depth + 1) for item in items)
-    return value is None or (type(value) is int and value.bit_length() < 128) or type(value) in (bool, float, str)
+class Description(Struct, frozen=True, kw_only=True):
+    """A run's model. `args` are completed by its run config, and `config` agrees with them."""
+
+    architecture: Architecture
+    args: Args
+    config: dict[str, Any] | None
+    dialect: Dialect
+    unknown: dict[str, Any]
+    knows_vocab: bool
 
 
-def saved_args(common: dict[str, Any]) -> Args:
-    record = common.get("args")
-    given = record.state if isinstance(record, Record) else record
-    items = given.items() if isinstance(given, dict) else ()
-    return _with_new_names({key: value for key, value in items if isinstance(key, str) and is_plain(value)})
+def described(
+    args: Args, opaque: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger
+) -> Description:
+    """Reads all that describes the model. `opaque` are the args that hold objects."""
+    _require_own_blocks(args, checkpoint, job)
+    config = configs.with_set(quantised.without_scheme(companions.read_config(checkpoint), ledger), job, ledger)
+    family = family_choice.of_config(config, job)
+    if config is not None and (job.set or needs.tensors == "by name"):
+        family = family_choice.required(config, job)
+    by_config, unknown = None, {}
+    if family and config:
+        reading = configs.accounted(config, family, ledger, is_translated=needs.translates_args)
+        by_config, unknown = reading.architecture, reading.unknown
+    is_vouched_for = by_config is not None
+
+    spelt = {f"the args in {checkpoint.url}": args} if args or RUN_CONFIG not in checkpoint.files else {}
+    knows_length = bool(args.get(LENGTH))
+    if RUN_CONFIG in checkpoint.files:
+        spelt[RUN_CONFIG] = from_file = run_config.read(checkpoint.files[RUN_CONFIG], is_vouched_for)
+        args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
+        spelt[next(iter(spelt))] = args
+    stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))
+    tokens = vocabulary.of_run(args, stated if type(stated) is int else None, vocab_rows, checkpoint, job, ledger)
+    readings: dict[str, Architecture] = {}
+    unknown_args: Args = {}
+    for where, given in spelt.items():
+        given = opaque | _completed(given, by_config, where) | {"vocab_size": tokens.size}
+        reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
+        readings[where] = reading.architecture
+        unknown_args |= reading.unknown
+    unknown |= _account_for(unknown_args, is_vouched_for, needs, ledger)
+
+    first = next(iter(readings))
+    source = dialect_for(readings[first])
+    if job.set and config is None:
+        config = configs.with_set(configs.made_for_set(readings[first], source, job, ledger), job, ledger)
+        family = family_choice.required(config, job)
+        by_config = configs.accounted(config or {}, family, ledger, needs.translates_args).architecture
+    if family:
+        readings = {where: configs.settled(reading, family, job) for where, reading in readings.items()}
+    arch = readings[first].having(vocab=tokens.size)
+    ledger.problems += [
+        f"{source.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} in {where}. "
+        f"Are they of one save? If {where} is stale, move it away."
+        for where, other in readings.items()
+        for field in arch.differences(other.having(vocab=tokens.size))
+    ]
+    if by_config and family and config:
+        config, by_config = _brought_up_to_date(config, family, by_config, arch, ledger)
+        ledger.problems += configs.disagreements(arch, source, first, by_config, family)
+    if not (knows_length or is_vouched_for or LENGTH in job.set) and arch.positions == "rope" and needs.translates_args:
+        ledger.notes.append(
+            f"The run does not say its context length, so {LENGTH} is the length that it trained at, "
+            f"{arch.max_positions:,}. For the model's own, give --hf-config or --set {LENGTH}=N."
+        )
+    return Description(
+        architecture=arch,
+        args={key: value for key, value in unknown_args.items() if key not in opaque} | args,
+        config=config,
+        dialect=family.dialect if family else source,
+        unknown=unknown,
+        knows_vocab=tokens.is_known,
+    )
 
 
-def architecture(
-    args: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger
-) -> tuple[Architecture, Args, dict[str, Any] | None]:
-    """The architecture, the args as run_config.yaml completes them, and the Hugging Face config."""
-    known_blocks = [kind.__name__ for kind in family_choice.own_kinds(job)]
-    if unknown := [str(name) for name in args.get(OWN_BLOCKS) or () if name not in known_blocks]:
+def _require_own_blocks(args: Args, checkpoint: Checkpoint, job: Job) -> None:
+    known = [kind.__name__ for kind in family_choice.own_kinds(job)]
+    if unknown := [str(name) for name in args.get(OWN_BLOCKS) or () if name not in known]:
         raise RefusedError(
             f"{checkpoint.url} has blocks of a user's own family ({some(unknown)}). Give it with --family."
         )
-    config = quantised.without_scheme(companions.read_config(checkpoint), ledger)
-    family = family_choice.of_config(config, job)
-    if config is not None and needs.tensors == "by name":
-        family = family_choice.required(config, job)
-    by_config = family.dialect.read(config, CONFIG) if family and config else None
-    beside = {}
-    if RUN_CONFIG in checkpoint.files:
-        beside[RUN_CONFIG] = from_file = _run_config(checkpoint.files[RUN_CONFIG], has_hf_config=bool(by_config))
-        args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
-    args_by_source = {f"the args in {checkpoint.url}": args} | beside
-    vocab = args.get("vocab_size") or (config or {}).get("vocab_size")
-    readings = {}
-    for where, given in args_by_source.items():
-        if absent := [key for key in ESSENTIAL if given.get(key) is None]:
-            if by_config is None:
-                raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
-            given = dialect_for(by_config).write(by_config) | {
-                key: value for key, value in given.items() if value is not None
-            }
-        readings[where] = dialect_of(given, family_choice.own_kinds(job)).read(
-            given | {"vocab_size": vocab or vocab_rows}, where
+
+
+def _completed(args: Args, by_config: Architecture | None, where: str) -> Args:
+    """The args, completed by the config if they are too few to describe a model."""
+    absent = [key for key in ESSENTIAL if args.get(key) is None]
+    if not absent:
+        return args
+    if by_config is None:
+        raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
+    return dialect_for(by_config).write(by_config) | {key: value for key, value in args.items() if value is not None}
+
+
+def _account_for(unknown: Args, is_vouched_for: bool, needs: Needs, ledger: Ledger) -> Args:
+    """Refuses or names the args that are in no class. Returns those that are set, and that no config vouches for."""
+    doubtful = {} if is_vouched_for else {key: value for key, value in unknown.items() if value}
+    if doubtful and needs.translates_args:
+        ledger.refuse(
+            f"The run has settings that streamconv does not know, and that may change the model: {listed(doubtful)}. "
+            "Give --hf-config with the model's folder to vouch for it. If they do not matter, give "
+            + " ".join(f"--ignore-setting {key:.80}" for key in list(doubtful)[:30])
+            + "."
         )
-    if not vocab:
+    elif unknown:
+        fate = (
+            "They stay in the args, and are not in the flags file."
+            if needs.keeps_args
+            else "They are taken to be harmless."
+        )
+        ledger.notes.append(f"The run has settings that streamconv does not know: {listed(unknown)}. {fate}")
+    return doubtful
+
+
+def _brought_up_to_date(
+    config: dict[str, Any], family: Family, by_config: Architecture, arch: Architecture, ledger: Ledger
+) -> tuple[dict[str, Any], Architecture]:
+    """The config and its architecture, with what a run may rightly have changed since its base model."""
+    changes: dict[str, object] = {}
+    if arch.vocab != by_config.vocab:
+        changes["vocab"] = arch.vocab
+    if arch.positions == "rope" and arch.max_positions > by_config.max_positions:
+        changes["max_positions"] = arch.max_positions
         ledger.notes.append(
-            f"The args have no vocab_size, so all {vocab_rows:,} rows count as tokens. --hf-config trims them."
+            f"The run's context is longer, so {family.dialect.label('max_positions')} in {CONFIG} becomes "
+            f"{arch.max_positions:,}, from {by_config.max_positions:,}."
         )
-    (first, arch), *_ = readings.items()
-    if by_config and family and config:
-        # The args count the tokenizer's tokens, and a config may have more.
-        if arch.vocab < by_config.vocab <= vocab_rows:
-            readings = {where: replace(reading, vocab=by_config.vocab) for where, reading in readings.items()}
-            arch = readings[first]
-        if by_config.prediction_layers and not arch.prediction_layers:
-            by_config = replace(by_config, prediction_layers=0)
-            if (key := family.dialect.label("prediction_layers")) in config:
-                config = config | {key: 0}
-                ledger.notes.append(
-                    "The config announces multi-token prediction layers. This run has none, so it now says 0."
-                )
-        readings[CONFIG] = by_config
-    problems = [
-        f"{dialect_for(arch).label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} "
-        f"in {where}. Are they of one model?"
-        for where, other in readings.items()
-        for field in arch.differences(other)
-    ]
-    if arch.vocab > vocab_rows:
-        problems.append(
-            f"vocab_size is {arch.vocab:,}, and the embedding has {vocab_rows:,} rows. Are they of one model?"
-        )
-    if not args.get("vocab_size") and vocab_rows - arch.vocab >= _padding_step(args):
-        problems.append(
-            f"The embedding has {vocab_rows:,} rows, too many to be padding for the {arch.vocab:,} tokens of {CONFIG}. "
-            "Set its vocab_size to the number of tokens that the run had."
-        )
-    if problems:
-        raise RefusedError(*problems)
-    return arch, args, config
-
-
-def _padding_step(args: Args) -> float:
-    sizes = args.get("make_vocab_size_divisible_by"), args.get("tensor_model_parallel_size")
-    return math.prod(size if type(size) is int else math.inf for size in sizes)
-
-
-def _with_new_names(args: Args) -> Args:
-    if devices := args.get("moe_router_topk_limited_devices"):  # a group of experts for each rank
-        args = args | {"moe_router_topk_limited_devices": None, "moe_router_group_topk": devices}
-        args["moe_router_num_groups"] = args.get("expert_model_parallel_size")
-    return args | {
-        new: args[old] for old, new in RENAMED.items() if args.get(new) is None and args.get(old) is not None
-    }
-
-
-def _run_config(file: File, has_hf_config: bool) -> Args:
-    """Reads run_config.yaml as Megatron args.
-
-    Megatron-LM nests the transformer's settings within the model's; Bridge has them side by side.
-    """
-    document = read_yaml(file)
-    with parsing(file, "Megatron run config"):
-        builder = document["model"].get("_target_", "GPTModelConfig").rpartition(".")[2]
-        if not has_hf_config and not re.fullmatch(PLAIN_BUILDERS, builder):
-            raise RefusedError(
-                f"{file.url} builds its model with {builder:.80}, which may compute more than its settings say. "
-                "If it is a model of a family that streamconv knows, give --hf-config with that model's folder."
+    if by_config.prediction_layers and not arch.prediction_layers:
+        by_config = by_config.having(prediction_layers=0)
+        if keys := [key for key in family.dialect.keys_of("prediction_layers") if key in config]:
+            config = config | dict.fromkeys(keys, 0)
+            ledger.notes.append(
+                "The config announces multi-token prediction layers. This run has none, so it now says 0."
             )
-        model = document["model"] | document["model"].get("transformer", {})
-        args = {IN_RUN_CONFIG.get(key, key): value for key, value in model.items() if is_plain(value)}
-        function = model.get("activation_func") or {}
-        name = function.get("_target_", "gelu").rpartition(".")[2]
-        name = "gelu_tanh" if name in ("openai_gelu", "fast_gelu") or function.get("approximate") == "tanh" else name
-        gated = bool(model.get("gated_linear_unit"))
-        args |= {
-            "vocab_size": (document.get("tokenizer") or {}).get("vocab_size"),
-            "untie_embeddings_and_output_weights": not model["share_embeddings_and_output_weights"],
-            "group_query_attention": model.get("num_query_groups") is not None,
-            "swiglu": gated and name != "quick_gelu",
-            "quick_geglu": name == "quick_gelu",
-            "squared_relu": name == "squared_relu",
-            ACTIVATION: None if name in (("silu", "quick_gelu") if gated else ("gelu", "squared_relu")) else name,
-        }
-        if "old_context_len" in model:  # Megatron-Bridge scales Llama 3.1's rope after it has built the model
-            scaling = model.get("low_freq_factor"), model.get("high_freq_factor"), model["old_context_len"]
-            if scaling != tuple(LLAMA3.values()):
-                raise RefusedError(f"{file.url} scales the rope in a way that Megatron's args cannot express.")
-            args |= {"use_rope_scaling": True, "rope_scaling_factor": model["scale_factor"]}
-    return _with_new_names(args)
+    if not changes:
+        return config, by_config
+    return configs.describing(config, family, by_config, **changes), by_config.having(**changes)

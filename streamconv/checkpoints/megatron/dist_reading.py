@@ -45,12 +45,18 @@ class DistFiles:
         self.vocab_rows = shape[0] if shape else 0
         self.stacks_layers = not any(key.startswith("decoder.layers.0.") for key in self.index.shapes)
 
-    def weights(self, arch: Architecture, args: Args) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
-        inventory = self.ledger.inventory
+    def as_stored(self) -> dict[str, Tensor]:
+        """The weights, by their keys."""
+        tensors = {}
         for key in self.index.shapes:
             if not key.startswith(NOT_WEIGHTS) and not key.endswith("_extra_state"):
                 with self.ledger.gathering():
-                    inventory.enter({key: self.index.tensor(key)})
+                    tensors[key] = self.index.tensor(key)
+        return tensors
+
+    def weights(self, arch: Architecture, args: Args) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
+        inventory = self.ledger.inventory
+        inventory.enter(self.as_stored())
         tensors = self.gather(arch, self._take)
         if arch.tied and names.HEAD in inventory.unclaimed:
             problem = f"{names.HEAD} differs from the embedding that the args tie it to. Give --drop {names.HEAD}."

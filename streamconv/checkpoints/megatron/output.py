@@ -5,7 +5,6 @@ from typing import Any
 from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.hf import family_choice
 from streamconv.checkpoints.megatron import flags, names, runs, settings
 from streamconv.checkpoints.megatron.iterations import TRACKER
 from streamconv.checkpoints.megatron.layout import Layout
@@ -16,6 +15,7 @@ from streamconv.job import Job
 from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, with_dtype
+from streamconv.model.ways_on import require_expressible
 from streamconv.plans import OutputFile
 from streamconv.tensors import DType
 
@@ -41,8 +41,7 @@ def layout_for(model: Model, job: Job, ledger: Ledger, inherited: Layout | None 
     """
     arch, run = model.arch, run_of(model)
     with ledger.gathering():
-        family = family_choice.of_config(model.config, job)
-        settings.dialect_for(arch).require_expressible(arch, "Megatron", family.dialect if family else None)
+        require_expressible(arch, model.dialect, settings.dialect_for(arch), "Megatron")
         ledger.notes += [note for block in arch.used for note in block.megatron_notes(arch)]
     layout = chosen(job, arch, inherited or (run.layout if run else None))
     ledger.stop_if_refused()

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from streamconv.blocks.moe import Moe
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.megatron import names
-from streamconv.checkpoints.megatron.description import saved_args
 from streamconv.checkpoints.megatron.layout import FILE, MOST_RANKS, SIZE_ARGS, Layout, Rank
 from streamconv.checkpoints.megatron.placement import Placement, RankKey
+from streamconv.checkpoints.megatron.saved_args import saved_args
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
@@ -63,8 +63,13 @@ class RankFiles:
     def state(self, rank: Rank) -> dict[Any, Any]:
         return self.saved[self.layout.folder(rank)]
 
+    def as_stored(self) -> dict[str, Tensor]:
+        """The weights of every rank, replicas too."""
+        models = self.models.items()
+        return {self._label(RankKey(*place, name, 0)): t for place, model in models for name, t in model.items()}
+
     def weights(self, arch: Architecture, args: Args) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
-        layout = self.layout = self._as_stored(arch)
+        layout = self.layout = self._stored_layout(arch)
         if self.is_legacy and arch.positions == "learned":
             table = self.models[Rank(0, 0, 0), layout.model_key(0)].get(EMBEDDINGS[1].replace("word", "position"))
             is_padded = table is not None and table.shape[0] == arch.max_positions + 2
@@ -150,7 +155,7 @@ class RankFiles:
                 )
             )
 
-    def _as_stored(self, arch: Architecture) -> Layout:
+    def _stored_layout(self, arch: Architecture) -> Layout:
         """The layout with the implementation and each stage's layers, as the names tell them, whatever the args say."""
         layout, counts = self.layout, []
         for stage in range(layout.pp * layout.vpp):

@@ -3,11 +3,13 @@
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import description, training
+from streamconv.checkpoints.megatron import training
+from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
 from streamconv.checkpoints.megatron.runs import Run
+from streamconv.checkpoints.megatron.saved_args import opaque_args, saved_args
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
@@ -16,17 +18,29 @@ from streamconv.model.model import Model, precise_roles
 
 def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
     saved = DistFiles(checkpoint, ledger) if checkpoint.format == "megatron-dist" else RankFiles(checkpoint, ledger)
+    try:
+        return _model(saved, job, needs, ledger)
+    except RefusedError as error:
+        if needs.tensors != "shown":
+            raise
+        ledger.problems += error.problems
+        ledger.notes.append("Its model is not understood, so its tensors are counted as they are stored.")
+        return Model(format=saved.format, carried=saved.as_stored())
+
+
+def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger) -> Model:
+    checkpoint = saved.checkpoint
     if not saved.vocab_rows:
         raise RefusedError(f"{checkpoint.url} has no word embedding, so it is not Megatron's GPT model.")
-    args = description.saved_args(saved.common)
+    args = saved_args(saved.common)
     if any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
-    arch, args, config = description.architecture(args, saved.vocab_rows, checkpoint, job, needs, ledger)
-    arch, layout, tensors = saved.weights(arch, args)
+    found = described(args, opaque_args(saved.common), saved.vocab_rows, checkpoint, job, needs, ledger)
+    args, knows_vocab = found.args, found.knows_vocab
+    arch, layout, tensors = saved.weights(found.architecture, args)
     ledger.inventory.close("the model in the args")
     if isinstance(saved, DistFiles) and not ledger.problems:
         training.require_one_save(saved, arch, layout, tensors, ledger)
-    knows_vocab = bool(args.get("vocab_size") or (config or {}).get("vocab_size"))
     if job.extra_vocab and not knows_vocab:
         ledger.refuse(
             "--extra-vocab must know where the tokens end, and the args have no vocab_size. Give --hf-config."
@@ -43,7 +57,9 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         architecture=arch,
         tensors=tensors,
         precise=precise_roles(tensors, arch),
-        config=config,
+        config=found.config,
+        dialect=found.dialect,
+        unknown=found.unknown,
         files=companions.travelling(checkpoint),
         layout=layout.summary(arch),
         native=Run(args | training.counters(checkpoint), layout, checkpoint.iteration, progress, knows_vocab),

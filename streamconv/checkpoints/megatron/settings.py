@@ -1,8 +1,9 @@
 """How Megatron's `args` spell the settings that all models have. Each block adds its own, and may override these."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from streamconv.checkpoints.megatron.inert_args import INERT, INERT_PREFIXES
+from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
 from streamconv.families.spellings import width_per_head
 from streamconv.model import yarn
 from streamconv.model.architecture import Architecture, Rope
@@ -17,23 +18,6 @@ OWN_BLOCKS = "streamconv_blocks"
 LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: f"yarn_{name}" for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
 YARN_ARGS |= {"truncate": "yarn_correction_range_round_to_int"}
-# These change the arithmetic and no tensor, and no family has them: another Megatron checkpoint can keep them.
-EXTRAS = {
-    "rotary_percent": 1,
-    "rotary_interleaved": False,
-    "no_rope_freq": None,
-    "apply_layernorm_1p": False,
-    "apply_residual_connection_post_layernorm": False,
-    "softmax_scale": None,
-    "qk_l2_norm": False,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "activation_func_clamp_value": None,
-    "activation_func_tanh_clamp_scale": None,
-    "glu_linear_offset": 0,
-    "moe_apply_probs_on_input": False,
-    "spec": None,
-}
 
 
 def dialect_for(arch: Architecture) -> Dialect:
@@ -57,7 +41,7 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     settings |= {"extras": Derived("settings", read_extras, lambda extras, arch: extras), **DROPOUTS}
     claimed = {setting.name for setting in settings.values() if isinstance(setting, Key | Derived)}
     only = {key: harmless for key, harmless in ONLY.items() if key not in claimed}
-    return Dialect(settings, only, kinds[len(shipped_kinds()) :])
+    return Dialect(settings, only, kinds[len(shipped_kinds()) :], INERT, INERT_PREFIXES)
 
 
 def _read_activation(args: Config, fields: Fields) -> str:
@@ -179,12 +163,3 @@ SHARED: Settings = {
     "windows": Derived("window_size", _read_windows, _write_windows),
 }
 DROPOUTS: Settings = {"attention_dropout": Key("attention_dropout", 0.0), "hidden_dropout": Key("hidden_dropout", 0.0)}
-# These change the model in ways that no block knows, unless one has a setting of that name.
-ONLY: dict[str, Any] = {
-    **dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern", "heterogeneous_layers_config_path")),
-    **dict.fromkeys(("experimental_attention_variant", "wide_residual_num_streams", "moe_latent_size")),
-    **dict.fromkeys(("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")),
-    **dict.fromkeys(("attention_output_gate", "enable_mhc_connections", "moe_shortcut_connection"), False),
-    **dict.fromkeys(("use_mup", "mtp_use_repeated_layer", "moe_num_hash_layers"), False),
-    "softmax_type": "vanilla",
-}

@@ -7,12 +7,12 @@ from streamconv.checkpoints import save_times
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.megatron import master_samples, optimizer
-from streamconv.checkpoints.megatron.description import is_plain
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
 from streamconv.checkpoints.megatron.runs import RESHARDABLE, Progress
+from streamconv.checkpoints.megatron.saved_args import is_plain
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
 from streamconv.job import Job

@@ -1,0 +1,132 @@
+"""A source's config.json: the account of its keys, and its agreement with the source's own description."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints.hf import family_choice
+from streamconv.checkpoints.hf.overrides import overridden
+from streamconv.errors import RefusedError
+from streamconv.families import FAMILIES
+from streamconv.job import Job, suggestion
+from streamconv.model.architecture import Architecture
+from streamconv.model.family import Family
+from streamconv.model.ignoring import listed
+from streamconv.model.ledger import Ledger
+from streamconv.model.settings import Config, Dialect, Reading, describe
+from streamconv.model.ways_on import flags_for, keys_between
+
+# The entries of `auto_map` that make transformers run a model's own code.
+MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM")
+
+
+def with_set(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[str, Any] | None:
+    """The config with the keys of --set. A key that neither it nor its family has is taken for a typing mistake."""
+    if config is None or not job.set:
+        return config
+    changed = overridden(config, job.set)
+    family = family_choice.of_config(changed, job)
+    known = dict.fromkeys([*config, *(family.dialect.keys if family else ())])
+    for key, value in job.set.items():
+        if key in known or key.partition(".")[0] in known:
+            continue
+        if family is None:
+            ledger.notes.append(f"--set adds {key}, which {CONFIG} did not have.")
+        elif not ledger.ignored.covers(key, value):
+            close = suggestion(key, known)
+            ledger.refuse(
+                f"--set {key} is no key of this {family.model_type} config. {close if '?' in close else 'Check it.'} "
+                f"To add it all the same, give --ignore-setting {key}."
+            )
+    return changed
+
+
+def accounted(config: Config, family: Family, ledger: Ledger, is_translated: bool) -> Reading:
+    """Reads a config, and accounts for the keys that no setting holds.
+
+    `is_translated` says that the model passes between Hugging Face's format and another, which would lose them.
+    The result's `unknown` has only the keys that may change the logits.
+    """
+    reading = family.dialect.account_for(config, CONFIG, ledger.ignored)
+    noted = {key: config[key] for key, usual in family.noted_keys.items() if config.get(key) not in (None, usual)}
+    noted = {key: value for key, value in noted.items() if not ledger.ignored.covers(key, value)}
+    unknown = reading.unknown
+    auto_map = config.get("auto_map")
+    has_own_code = isinstance(auto_map, dict) and any(name in auto_map for name in MODEL_CLASSES)
+    if family is FAMILIES.get(family.model_type) and not has_own_code:
+        noted, unknown = noted | unknown, {}
+    if noted and is_translated:
+        ledger.notes.append(f"Only {CONFIG} holds these, which do not change transformers' logits: {listed(noted)}.")
+    if has_own_code and is_translated:
+        ledger.notes.append(
+            f"{CONFIG} names remote code, which is not read. The model is taken to be a {family.model_type}."
+        )
+    for key, value in unknown.items():
+        if not is_translated:
+            ledger.notes.append(f"{CONFIG} has {key}={value!r:.40}, which streamconv does not know.")
+        elif has_own_code:
+            ledger.refuse(
+                f"In {CONFIG}, {key} is {value!r:.80}. streamconv does not know it, and the model's remote code may "
+                f"compute with it. If it does not matter, give --ignore-setting {key}."
+            )
+        else:
+            ledger.refuse(
+                f"In {CONFIG}, {key} is {value!r:.80}, and the family {family.model_type} says nothing of it. "
+                "Map it in `settings`. If it cannot change the logits, list it in `inert`, "
+                f"or give --ignore-setting {key}."
+            )
+    return Reading(reading.architecture, unknown)
+
+
+def made_for_set(arch: Architecture, source: Dialect, job: Job, ledger: Ledger) -> dict[str, Any]:
+    """A config for a source that has none, so that --set has keys to change."""
+    family = family_choice.of_config(job.set, job) or family_choice.of_architecture(arch, source, job, ledger)
+    return family.config(arch)
+
+
+def settled(arch: Architecture, family: Family, job: Job) -> Architecture:
+    """The architecture of a source's own description, with whatever --set says of it."""
+    before = family.dialect.read_back(arch)
+    if not job.set or isinstance(before, str):
+        return arch
+    after = family.dialect.read_back(arch, lambda config: overridden(config, job.set))
+    if isinstance(after, str):
+        raise RefusedError(f"--set does not fit the source's {family.dialect.label(after)}. Set that too.")
+    fields = [field for field in after.__struct_fields__ if hasattr(arch, field)]
+    return arch.having(**{f: getattr(after, f) for f in fields if getattr(after, f) != getattr(before, f)})
+
+
+def disagreements(
+    arch: Architecture, source: Dialect, where: str, by_config: Architecture, family: Family
+) -> list[str]:
+    """A problem for each setting in which the source's own description and the config differ."""
+    problems = []
+    for field in arch.differences(by_config):
+        ways = []
+        if flags := flags_for(family.dialect, by_config, field, arch):
+            ways.append(f"If the former is right, give {flags}.")
+        if (
+            hasattr(by_config, field)
+            and arch.having(**{field: getattr(by_config, field)}).parameters == arch.parameters
+        ):
+            can_be_set = field not in family.dialect.cannot_express(arch)
+            if flags := flags_for(family.dialect if can_be_set else source, arch, field, by_config):
+                ways.append(f"If {CONFIG} is right, give {flags}.")
+        problems.append(
+            f"{source.label(field)} is {describe(arch, field)} in {where}, and {describe(by_config, field)} in "
+            f"{CONFIG}. Are they of one model? If not, give its own config with --hf-config. {' '.join(ways)}".strip()
+        )
+    return problems
+
+
+def describing(config: dict[str, Any], family: Family, arch: Architecture, **settings: object) -> dict[str, Any]:
+    """The config of `arch`, changed to have these settings and no other change.
+
+    A key whose default follows from one of them is written out, as YaRN's original length.
+    """
+    wanted = arch.having(**settings)
+    changed = overridden(config, keys_between(family.dialect, arch, wanted))
+    return overridden(
+        changed, keys_between(family.dialect, replace(family.dialect, only={}).read(changed, CONFIG), wanted)
+    )

@@ -1,0 +1,57 @@
+"""--set: a config with some keys changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from streamconv.errors import RefusedError
+
+THETA, SCALING, PARAMETERS = "rope_theta", "rope_scaling", "rope_parameters"
+KINDS = ("rope_type", "type")
+
+
+def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with these keys. `section.key` is a key within a section, and there a null removes it."""
+    changed = dict(config)
+    for key, value in sorted(keys.items(), key=lambda item: (item[0].count("."), item[0] == THETA)):
+        section, _, name = key.partition(".")
+        if section in (THETA, SCALING, PARAMETERS):
+            changed |= _with_rope(changed, section, name, value)
+        else:
+            changed = _with_key(changed, key, value)
+    return changed
+
+
+def _with_key(holder: dict[str, Any], key: str, value: Any, is_section: bool = False) -> dict[str, Any]:
+    section, dot, rest = key.partition(".")
+    if dot and key not in holder:
+        if not isinstance(inner := holder.get(section) or {}, dict):
+            raise RefusedError(f"--set {key} means nothing: {section} is no section of the config. Set it whole.")
+        return holder | {section: _with_key(inner, rest, value, is_section=True)}
+    if value is None and is_section:
+        return {name: item for name, item in holder.items() if name != key}
+    return holder | {key: value}
+
+
+def _with_rope(config: dict[str, Any], section: str, name: str, value: Any) -> dict[str, Any]:
+    """The rope's keys after one change, which may be given in the spelling of transformers 4 or 5."""
+    parts = [config.get(PARAMETERS), config.get(SCALING)]
+    rope = {key: item for part in parts if isinstance(part, dict) for key, item in part.items()}
+    if config.get(THETA) is not None:
+        rope[THETA] = config[THETA]
+    if section == THETA or name:
+        names = KINDS if name in KINDS else (name or THETA,)
+        for key in names:
+            rope = _with_key(rope, key, value, is_section=True)
+    elif isinstance(value, dict | None):
+        rope = ({THETA: rope[THETA]} if THETA in rope else {}) | (value or {})
+    else:
+        raise RefusedError(f'--set {section} must be null or a mapping, such as {{"rope_type":"linear","factor":2.0}}.')
+    scaling = {key: item for key, item in rope.items() if key != THETA}
+    spelt = {
+        THETA: rope.get(THETA),
+        SCALING: scaling or None,
+        PARAMETERS: rope if scaling else rope | {KINDS[0]: "default"},
+    }
+    if config.get(PARAMETERS):
+        return {key: item for key, item in spelt.items() if config.get(key) is not None}
+    return {key: spelt[key] for key in (THETA, SCALING) if key in config or spelt[key] is not None}
