@@ -3,12 +3,11 @@
 Megatron restores only some settings from `args`, and it reports success with weights left unloaded.
 """
 
-import shlex
 from pathlib import Path
-from typing import Any
 
-from streamconv.checkpoints.megatron.layout import SIZE_ARGS
+from streamconv.checkpoints.megatron.flag_spelling import as_flag
 from streamconv.checkpoints.megatron.settings import ACTIVATION
+from streamconv.checkpoints.megatron.tokenizer_flags import tokenizer_flags
 from streamconv.model.block import Args
 from streamconv.model.model import Model
 from streamconv.plans import OutputFile
@@ -21,20 +20,9 @@ NO_FLAG = {
     "add_position_embedding",
     "tokenizer_type",
     "vocab_size",
+    "no_save_optim",
+    "no_save_rng",
 }
-SPELT = {
-    SIZE_ARGS["vpp"]: "num_virtual_stages_per_pipeline_rank",
-    "no_save_optim": "no_load_optim",
-    "no_save_rng": "no_load_rng",
-}
-# Each of these is on by default.
-SWITCHED_OFF = {
-    "add_bias_linear": "--disable-bias-linear",
-    "bias_gelu_fusion": "--no-bias-gelu-fusion",
-    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
-}
-PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several
-TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern")
 # These are carried over from a Megatron source's run, though no other format has them.
 OF_THE_RUN: tuple[str, ...] = ("fp32_residual_connection", "moe_router_load_balancing_type", "moe_z_loss_coeff")
 OF_THE_RUN += ("moe_router_bias_update_rate", "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity")
@@ -61,12 +49,13 @@ def files(model: Model, args: Args, own: Args) -> tuple[list[OutputFile], str]:
     `own` are the args that describe the output, and `args` has the source run's too.
     """
     settings = {key: value for key, value in own.items() if key not in NO_FLAG}
-    lines = [line for key, value in (settings | _run_settings(model, args)).items() if (line := _flag(key, value))]
+    lines = [line for key, value in (settings | _run_settings(model, args)).items() if (line := as_flag(key, value))]
     if not model.arch.has_experts:
         lines = [line for line in lines if not line.startswith(("--moe", "--expert"))]
     elif not own["moe_grouped_gemm"] and own["transformer_impl"] != "local":
         lines.append("--no-moe-grouped-gemm  # before megatron-core 0.21 this is the default, and no flag")
-    lines += _tokenizer(model, args)
+    lines += ["--no-load-rng"] + ([] if model.states else ["--no-load-optim"])
+    lines += tokenizer_flags(model, args)
     by_launcher = {ACTIVATION: "the activation {!r}"}
     for block in model.arch.used:
         by_launcher |= block.BY_LAUNCHER
@@ -97,24 +86,3 @@ def _run_settings(model: Model, args: Args) -> Args:
     for block in arch.used:
         settings |= block.launch_args(arch, args)
     return settings
-
-
-def _tokenizer(model: Model, args: Args) -> list[str]:
-    size = f"--vocab-size {model.arch.vocab}"
-    if model.files.keys() & {"tokenizer.json", "tokenizer_config.json"}:
-        return ["--tokenizer-type HuggingFaceTokenizer", '--tokenizer-model "$CHECKPOINT"', size]
-    if args.get("tokenizer_model") or args.get("vocab_file"):
-        return [*(line for key in TOKENIZER_ARGS if (line := _flag(key, args.get(key)))), size]
-    return ["--tokenizer-type NullTokenizer  # the source had no tokenizer: give yours", size]
-
-
-def _flag(key: str, value: Any) -> str:
-    flag = "--" + SPELT.get(key, key).replace("_", "-")
-    if value is None or isinstance(value, bool):
-        if key in SWITCHED_OFF:
-            return SWITCHED_OFF[key] if value is False else ""
-        return flag if value else ""
-    if isinstance(value, list) and key not in PATTERNS:
-        return shlex.join([flag, *map(str, value)])
-    text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-    return shlex.join([flag, f"[{text}]" if isinstance(value, list) else text])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from streamconv.checkpoints.megatron import trainer_args
 from streamconv.checkpoints.megatron.inert_args import INERT, INERT_PREFIXES
 from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
 from streamconv.families.spellings import width_per_head
@@ -40,8 +41,9 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
         settings |= spelt
     settings |= {"extras": Derived("settings", read_extras, lambda extras, arch: extras), **DROPOUTS}
     claimed = {setting.name for setting in settings.values() if isinstance(setting, Key | Derived)}
-    only = {key: harmless for key, harmless in ONLY.items() if key not in claimed}
-    return Dialect(settings, only, kinds[len(shipped_kinds()) :], INERT, INERT_PREFIXES)
+    only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
+    inert, prefixes = INERT | trainer_args.INERT, (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
+    return Dialect(settings, only, kinds[len(shipped_kinds()) :], inert, prefixes)
 
 
 def _read_activation(args: Config, fields: Fields) -> str:

@@ -1,0 +1,36 @@
+"""How Megatron's command line spells an arg."""
+
+import shlex
+from typing import Any
+
+from streamconv.checkpoints.megatron.layout import SIZE_ARGS
+from streamconv.errors import RefusedError
+
+SPELT = {
+    SIZE_ARGS["vpp"]: "num_virtual_stages_per_pipeline_rank",
+}
+# Each of these is on by default.
+SWITCHED_OFF = {
+    "add_bias_linear": "--disable-bias-linear",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
+}
+PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several
+
+
+def as_flag(key: str, value: Any) -> str:
+    """The words that give an arg this value, quoted for bash. "" if it has that value without any."""
+    if any(isinstance(word, str) and word.startswith("-") for word in (value if isinstance(value, list) else [value])):
+        raise RefusedError(
+            f"The run's {key} is {value!r:.80}, which Megatron would take for more flags. "
+            "Its args are damaged or forged: use another save."
+        )
+    flag = "--" + SPELT.get(key, key).replace("_", "-")
+    if value is None or isinstance(value, bool):
+        if key in SWITCHED_OFF:
+            return SWITCHED_OFF[key] if value is False else ""
+        return flag if value else ""
+    if isinstance(value, list) and key not in PATTERNS:
+        return shlex.join([flag, *map(str, value)])
+    text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    return shlex.join([flag, f"[{text}]" if isinstance(value, list) else text])
