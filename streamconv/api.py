@@ -11,7 +11,7 @@ from streamconv.execution.driver import Progress, differences
 from streamconv.execution.opening import open_engine
 from streamconv.job import Job, flag, read_job_file
 from streamconv.model.ledger import Ledger
-from streamconv.planning import comparison, planner
+from streamconv.planning import planner
 from streamconv.publishing import verification
 from streamconv.results import Diff, Difference, Inspection, Result, Summary, Verification
 
@@ -107,10 +107,12 @@ def verify(
 def diff(
     a: Location, b: Location, *, atol: float | None = None, progress: Progress | None = None, **options: Any
 ) -> Diff:
-    """Compares the weights and settings of two checkpoints, in any formats.
+    """Compares the weights, settings and training state of two checkpoints, in any formats.
 
     Without `atol`, tensors must have the same dtype and the same bits.
     """
+    from streamconv.planning import comparison
+
     _require_tolerance(atol)
     jobs = [Job.parse({"source": source, **options}) for source in (a, b)]
     with system_errors(RefusedError):
@@ -123,7 +125,11 @@ def diff(
         if atol is None or gap > atol or index >= len(both.names):
             found.append(Difference(name, gap, "" if left is right else f"{left} against {right}"))
     return Diff(
-        same=not found and not both.settings, compared=len(both.names), tensors=tuple(found), settings=both.settings
+        same=not found and not both.settings,
+        compared=len(both.names),
+        tensors=tuple(found),
+        settings=both.settings,
+        notes=both.notes,
     )
 
 

@@ -54,7 +54,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
             model_type=model_type if isinstance(model_type, str) else None,
             architecture=model.architecture,
             layout=model.layout,
-            iteration=checkpoint.iteration,
+            iteration=checkpoint.iteration if model.iteration is None else model.iteration,
             parameters=counts.total(),
             bytes_by_dtype={str(dtype): count * dtype.size for dtype, count in counts.items()},
             tensor_count=model.tensor_count,
@@ -163,3 +163,4 @@ class Diff(Struct, frozen=True, kw_only=True):
     compared: int
     tensors: tuple[Difference, ...]
     settings: tuple[str, ...]
+    notes: tuple[str, ...] = ()

@@ -76,6 +76,7 @@ def diff(result: Diff) -> Iterator[str]:
     for tensor in result.tensors:
         gap = "" if tensor.largest is None else f"differs by up to {tensor.largest:.3g}"
         yield f"{tensor.name}: {', '.join(filter(None, (gap, tensor.detail)))}"
+    yield from result.notes
     if result.same:
         yield f"The same: {result.compared:,} tensors compared."
     else:

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from streamconv.model import yarn
-from streamconv.model.architecture import Architecture, Rope
+from streamconv.families.rotary import rope as rope
+from streamconv.model.architecture import Architecture
 from streamconv.model.family import Names
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Fields, Key
-from streamconv.model.yarn import ORIGINAL_LENGTH
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "relu2": "squared_relu", "gelu": "gelu"}
 ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
@@ -35,40 +34,6 @@ def kv_heads(default: int) -> Key:
 
 def swiglu(prefix: str, name: str) -> Names:
     return {f"{prefix}.{part}": f"{name}.{part}_proj" for part in ("gate", "up", "down")}
-
-
-def rope(default_theta: float) -> Derived:
-    """The rope setting. transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters` too."""
-
-    def read(config: Config, fields: Fields) -> Rope:
-        given: dict[str, Any] = {}
-        for part in config.get("rope_parameters"), config.get("rope_scaling"), {"rope_theta": config.get("rope_theta")}:
-            for key, value in (part or {}).items():
-                key = "rope_type" if key == "type" else key
-                if value is not None and given.setdefault(key, value) != value:
-                    raise ValueError(f"{key} is given twice, as {given[key]!r:.40} and as {value!r:.40}")
-        theta, kind = float(given.pop("rope_theta", default_theta)), str(given.pop("rope_type", "default"))
-        if given.pop("partial_rotary_factor", 1) != 1:
-            raise ValueError("partial_rotary_factor is not 1, which this family does not honour")
-        if kind in ("yarn", "llama3") and config.get(ORIGINAL_LENGTH):
-            given[ORIGINAL_LENGTH] = config[ORIGINAL_LENGTH]
-        if kind in ("yarn", "llama3", "linear") and not all(isinstance(v, int | float) for v in given.values()):
-            raise ValueError(f"the rope's scaling must be numbers, and is {given!r:.120}")
-        if kind == "llama3":
-            given.setdefault(ORIGINAL_LENGTH, fields.max_positions)
-        if kind == "yarn":
-            if not given.get("mscale_all_dim"):  # transformers uses the two together or not at all
-                given["mscale"] = 1
-            elif not given.get("mscale"):
-                raise ValueError("mscale_all_dim has no mscale, which each library reads in another way")
-            given = yarn.DEFAULTS | {ORIGINAL_LENGTH: fields.max_positions} | given
-        return Rope(theta, kind, {} if kind == "default" else given)
-
-    def write(value: Rope, architecture: Architecture) -> dict[str, Any]:
-        scaling = None if value.kind == "default" else {"rope_type": value.kind, "type": value.kind} | value.scaling
-        return {"rope_theta": value.theta, "rope_scaling": scaling}
-
-    return Derived("rope setting", read, write, ("rope_theta", "rope_scaling", "rope_parameters", ORIGINAL_LENGTH))
 
 
 def windows(default: int | None, switch: str = "", slides: Callable[[Config, int], bool] | None = None) -> Derived:

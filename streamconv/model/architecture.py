@@ -120,7 +120,8 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
         idle = {"attention_dropout", "hidden_dropout"}
         if self.positions != "rope":
             idle.add("rope")
-        if self.positions != "learned":
+        stretches_with_length = self.positions == "rope" and self.rope.kind in ("dynamic", "longrope")
+        if self.positions != "learned" and not stretches_with_length:
             idle.add("max_positions")
         if not any(self.windows):
             idle.add("windows")

@@ -34,8 +34,11 @@ class Model(Struct, frozen=True, kw_only=True):
     unknown: dict[str, Any] = {}  # the source's settings that may change the logits, and that no field holds
     files: dict[str, Tensor] = {}  # the tokenizer and the like, which are copied with the weights
     layout: dict[str, Any] = {}  # the source's, by the names of the options
+    iteration: int | None = None
     native: object = None  # what only the source's own kind of format can use
     states: dict[str, dict[Role, Tensor]] = {}  # optimizer state: more tensors of the same shapes
+    has_training_state: bool = False  # whether or not it was read
+    progress: dict[str, Any] = {}  # for `diff`: the rest of the training state, as tensors and plain values by name
 
     @property
     def arch(self) -> Architecture:

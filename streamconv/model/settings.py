@@ -189,12 +189,11 @@ class Dialect(Struct, frozen=True):
         """Reads a config, or refuses it with each key that cannot be carried and that the job does not ignore."""
         if not self.is_settable:
             config = ignored.without_named(config)
-        flat = flattened(config)
         problems = [
-            f"{key} is {flat[key]!r:.80}, which changes the model in a way that streamconv cannot carry. "
+            f"{key} is {value!r:.80}, which changes the model in a way that streamconv cannot carry. "
             f"If it does not matter here, give --ignore-setting {key}"
-            for key, harmless in self.only.items()
-            if flat.get(key) not in (None, harmless) and not ignored.covers(key, flat[key])
+            for key, value in self._unpinned(config).items()
+            if not ignored.covers(key, value)
         ]
         fields, values = Fields(self, config), {}
         for field in self.settings:
@@ -211,6 +210,20 @@ class Dialect(Struct, frozen=True):
         unknown = self._unknown(config, {key for keys in fields._asked.values() for key in keys})
         unknown = {key: value for key, value in unknown.items() if not ignored.covers(key, value)}
         return Reading(architecture.having(extras=extras), unknown)
+
+    def unsupported(self, config: Config) -> dict[str, Any]:
+        """The keys for which `read` would refuse this config."""
+        found, fields, flat = self._unpinned(config), Fields(self, config), flattened(config)
+        for field in self.settings:
+            try:
+                getattr(fields, field)
+            except SettingError as error:
+                found |= {key: flat.get(key) for key in error.keys}
+        return found
+
+    def _unpinned(self, config: Config) -> dict[str, Any]:
+        flat = flattened(config)
+        return {key: flat[key] for key, harmless in self.only.items() if flat.get(key) not in (None, harmless)}
 
     def _unknown(self, config: Config, asked: set[str]) -> dict[str, Any]:
         """The keys that are in no class and not null. A section counts as one key, unless some of its own are known."""

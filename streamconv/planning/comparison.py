@@ -1,16 +1,19 @@
 """Two checkpoints as Models, side by side."""
 
-from msgspec import Struct
+from typing import Any
 
-from streamconv.checkpoints.catalogue import locate
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.checkpoints.catalogue import FORMATS, locate
 from streamconv.checkpoints.format import SHOWN, Needs
 from streamconv.checkpoints.hf import BY_NAME
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.roles import POSITION_PADDING
-from streamconv.model.settings import describe
 from streamconv.planning.planner import read
+from streamconv.planning.setting_differences import setting_differences
 from streamconv.plans import Check, Plan
 from streamconv.tensors import Tensor
 from streamconv.transforms.vocabulary import with_vocab_rows
@@ -26,13 +29,24 @@ class Comparison(Struct, frozen=True):
     names: tuple[str, ...]
     mismatches: dict[str, str]
     settings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+class _Side(Struct, frozen=True):
+    job: Job
+    model: Model
+    checks: list[Check]
 
 
 def compare(first: Job, second: Job) -> Comparison:
-    (a, a_checks), (b, b_checks) = _read(first, SHOWN), _read(second, SHOWN)
-    if bool(a.tensors) != bool(b.tensors):  # one has no roles, so both go by their Hugging Face names
-        (a, a_checks), (b, b_checks) = _read(first, BY_NAME), _read(second, BY_NAME)
-    left, right = _tensors(a), _tensors(b)
+    a, b = _read(first, SHOWN), _read(second, SHOWN)
+    needs, notes = SHOWN, _uncompared_state(a.model, b.model, first)
+    if a.model.has_training_state and not notes:
+        needs = replace(SHOWN, training_state="compared")
+        a, b = _read(first, needs), _read(second, needs)
+    if bool(a.model.tensors) != bool(b.model.tensors):  # one has no roles, so both go by their Hugging Face names
+        a, b = _by_name(a, needs), _by_name(b, needs)
+    left, right = _tensors(a.model), _tensors(b.model)
     mismatches = {
         name: f"only in {'A' if name in left else 'B'}" for name in left | right if (name in left) != (name in right)
     }
@@ -40,20 +54,55 @@ def compare(first: Job, second: Job) -> Comparison:
         if left[name].shape != right[name].shape:
             mismatches[name] = f"shape {list(left[name].shape)} against {list(right[name].shape)}"
     names = tuple(name for name in left if name not in mismatches)
-    settings = []
-    if a.architecture and b.architecture:
-        for field in a.arch.differences(b.arch):
-            settings.append(f"{field}: {describe(a.arch, field)} against {describe(b.arch, field)}")
-    checks = (*(Check(left[name], right[name], name) for name in names), *a_checks, *b_checks)
-    return Comparison(Plan((), checks), names, mismatches, tuple(settings))
+    settings, remarks = setting_differences(a.model, b.model, first)
+    ours, theirs = _numbers(a.model), _numbers(b.model)
+    settings += [
+        f"{key}: {ours.get(key)!r:.120} against {theirs.get(key)!r:.120}"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    ]
+    checks = (*(Check(left[name], right[name], name) for name in names), *a.checks, *b.checks)
+    return Comparison(Plan((), checks), names, mismatches, tuple(settings), (*notes, *remarks))
 
 
-def _read(job: Job, needs: Needs) -> tuple[Model, list[Check]]:
-    ledger = Ledger()
+def _uncompared_state(a: Model, b: Model, job: Job) -> list[str]:
+    """A note, if there is training state that is not compared."""
+    if a.has_training_state != b.has_training_state:
+        return [f"Only {'A' if a.has_training_state else 'B'} has training state, so that was not compared."]
+    if a.has_training_state and job.weights_only:
+        return ["The training state was not compared, as --weights-only says."]
+    if a.has_training_state and FORMATS[a.format].reader != FORMATS[b.format].reader:
+        return ["A and B have the training state of different trainers, so that was not compared."]
+    return []
+
+
+def _read(job: Job, needs: Needs) -> _Side:
+    ledger = Ledger(ignore_setting=job.ignore_setting)
     model = read(job, locate(job), needs, ledger)
     ledger.stop_if_refused()
-    return with_vocab_rows(model, model.arch.vocab, ledger) if model.tensors else model, ledger.inventory.checks
+    if model.tensors:
+        model = with_vocab_rows(model, model.arch.vocab, ledger)
+    return _Side(job, model, ledger.inventory.checks)
+
+
+def _by_name(side: _Side, needs: Needs) -> _Side:
+    if not side.model.tensors:
+        return side
+    if side.model.native is None:
+        return _read(side.job, replace(BY_NAME, training_state=needs.training_state))
+    from streamconv.checkpoints.hf.writing import named
+
+    tensors, config = named(side.model, side.job, Ledger())
+    return replace(side, model=replace(side.model, tensors={}, carried=tensors, config=config))
 
 
 def _tensors(model: Model) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in model.named_tensors() if name != str(POSITION_PADDING)}
+    tensors = dict(model.named_tensors())
+    for kind, state in model.states.items():
+        tensors |= {f"{kind} of {name}": t for name, t in replace(model, tensors=state, carried={}).named_tensors()}
+    tensors |= {name: value for name, value in model.progress.items() if isinstance(value, Tensor)}
+    return {name: tensor for name, tensor in tensors.items() if name != str(POSITION_PADDING)}
+
+
+def _numbers(model: Model) -> dict[str, Any]:
+    return {name: value for name, value in model.progress.items() if not isinstance(value, Tensor)}

@@ -48,8 +48,10 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
     """The manifest as far as it is known without planning, which is enough to tell that a job is done already."""
     sources = checkpoint.identity
     if isinstance(job.family, str) and (path := Path(job.family).expanduser()).is_file():
-        code = path.read_bytes()  # Ray unpacks a job's files anew each time, so the mtime is useless
-        sources += (File(path.name, len(code), f"{crc32(code):08x}"),)
+        from streamconv.checkpoints.hf.family_files import code_of
+
+        # Ray unpacks a job's files anew each time, so their paths and times are useless.
+        sources += tuple(File(name, len(code), f"{crc32(code):08x}") for name, code in code_of(path).items())
     return Manifest(
         streamconv_version=__version__,
         job=job.content,
@@ -100,6 +102,8 @@ def _inapplicable_options(job: Job, target: Format) -> list[str]:
         if target.name == "hf" and name in ("tp", "pp", "ep"):
             fix = "Leave it out: serving engines such as vLLM split an hf checkpoint as they load it."
         problems.append(f"{flag(name)} means nothing for --to {target.name}. {fix}")
+    if job.keep_dtype and not job.dtype:
+        problems.append("--keep-dtype means nothing without --dtype: each tensor keeps its own. Leave it out.")
     return problems
 
 
@@ -114,6 +118,11 @@ def _require_offered(model: Model, target: Format) -> None:
 
 
 def _transformed(model: Model, job: Job, ledger: Ledger) -> Model:
+    if job.dtype:
+        from streamconv.checkpoints.hf.precision import with_kept_tensors
+
+        is_for_transformers = target_of(job).needs.tensors == "by name"
+        model = with_kept_tensors(model, DType.named(job.dtype), job, ledger, is_for_transformers)
     if job.dtype or ledger.problems:  # after a problem, stand-ins of any dtype are among the tensors
         model = in_dtype(model, DType.named(job.dtype or "fp32"))
     if job.extra_vocab and model.tensors:

@@ -42,18 +42,24 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         raise RefusedError(f"{file.url} has no `{SECTION}:` section. Give the params file of releases 2.0 to 2.2.")
     if not isinstance(document.get("runconfig") or {}, dict):
         raise RefusedError(f"`runconfig:` in {file.url} holds no keys and values. Fix it, or take it out.")
-    reading = CEREBRAS.account_for(params, file.name, ledger.ignored)
+    try:
+        reading = CEREBRAS.account_for(params, file.name, ledger.ignored)
+        arch, config = _with_config(reading.architecture, params, checkpoint, job, needs, ledger)
+    except RefusedError as error:
+        if needs.tensors != "shown":
+            raise
+        ledger.problems += error.problems
+        return Model(format=checkpoint.format, carried=_tensors(checkpoint, ledger))
     if reading.unknown:
         ledger.notes.append(
             f"{file.name} has settings that the Model Zoo's GPT model does not read: {listed(reading.unknown)}."
         )
-    arch, config = _with_config(reading.architecture, params, checkpoint, job, needs, ledger)
     release = checkpoint.format
     if job.config_only:
         tensors = stand_ins(arch)
     else:
         inventory = ledger.inventory
-        found = _tensors(_only_file(checkpoint, (".mdl",), "Give the path of the one to convert as SRC."), ledger)
+        found = _tensors(checkpoint, ledger)
         inventory.enter(found, lambda name: name.removeprefix(f"{SECTION}."))  # a trainer wraps the model once more
         release = FIRST_RELEASE if any(name in inventory.stored_names for name in OLDER_NAMES) else release
         tensors = {stored.role: inventory.take(stored.name(), stored.shape) for stored in stored_tensors(arch, release)}
@@ -81,7 +87,8 @@ def _only_file(checkpoint: Checkpoint, endings: tuple[str, ...], fix: str) -> Fi
     return checkpoint.files[names[0]]
 
 
-def _tensors(file: File, ledger: Ledger) -> dict[str, Tensor]:
+def _tensors(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
+    file = _only_file(checkpoint, (".mdl",), "Give the path of the one to convert as SRC.")
     if file.read(0, 2) == b"PK":  # the vendor's loader takes a plain torch.save too
         return shards.state_dict(file, ledger)
     from streamconv.containers import hdf5

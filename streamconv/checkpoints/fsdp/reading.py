@@ -3,6 +3,9 @@
 import re
 from collections import defaultdict
 
+from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
+
 from streamconv.checkpoints import save_times
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
@@ -37,11 +40,25 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         raise RefusedError(f"{checkpoint.url} has {found}. Save it with the weights alone under the key `model`.")
     keys = holders[candidates[0]]
     depth = max(len(candidates[0]), 1)
-    others = {".".join(key.split(".")[:depth]) for key in {*index.shapes, *index.objects} - set(keys.values())}
+    beside = sorted({*index.shapes, *index.objects} - set(keys.values()))
+    others = {".".join(key.split(".")[:depth]) for key in beside}
     if others:
         ledger.notes.append(f"Left behind beside the weights: {some(sorted(others))}.")
     tensors: dict[str, Tensor] = {}
     for name, key in keys.items():
         with ledger.gathering():
             tensors[name] = index.tensor(key, name)
-    return interpret(tensors, checkpoint, job, needs, ledger)
+    model = replace(interpret(tensors, checkpoint, job, needs, ledger), has_training_state=bool(beside))
+    if needs.training_state == "compared":
+        return replace(model, progress={key: _comparable(index, key) for key in beside})
+    return model
+
+
+def _comparable(index: dcp.Index, key: str) -> object:
+    """A tensor or a number as it is, and any other object as the checksum of its bytes."""
+    if key in index.shapes:
+        return index.tensor(key)
+    if isinstance(value := index.load(key), int | float | str):
+        return value
+    path, start, stop = index.objects[key]
+    return f"an object with the CRC {crc32(index.files[path].read(start, stop)):08x}"

@@ -11,6 +11,7 @@ from streamconv.errors import RefusedError
 from streamconv.families import FAMILIES
 from streamconv.job import Job, suggestion
 from streamconv.model.architecture import Architecture
+from streamconv.model.config_keys import OF_SAMPLING
 from streamconv.model.family import Family
 from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
@@ -51,7 +52,7 @@ def accounted(config: Config, family: Family, ledger: Ledger, is_translated: boo
     reading = family.dialect.account_for(config, CONFIG, ledger.ignored)
     noted = {key: config[key] for key, usual in family.noted_keys.items() if config.get(key) not in (None, usual)}
     noted = {key: value for key, value in noted.items() if not ledger.ignored.covers(key, value)}
-    unknown = reading.unknown
+    unknown = {key: value for key, value in reading.unknown.items() if value != OF_SAMPLING.get(key)}
     auto_map = config.get("auto_map")
     has_own_code = isinstance(auto_map, dict) and any(name in auto_map for name in MODEL_CLASSES)
     if family is FAMILIES.get(family.model_type) and not has_own_code:

@@ -1,8 +1,6 @@
 """Which family a config, or an architecture without one, belongs to."""
 
-import functools
 import math
-import runpy
 from pathlib import Path
 from typing import Any
 
@@ -99,21 +97,12 @@ def _own(job: Job) -> dict[str, Family]:
         return checked([job.family], "The family")
     if not isinstance(job.family, str):
         raise RefusedError(f"family cannot be {job.family!r:.80}. Give a Family, or the path of a file that has one.")
+    from streamconv.checkpoints.hf.family_files import families_in
+
     try:
-        path = Path(job.family).expanduser().absolute()
-        defined = _run_family_file(path, path.read_bytes())
+        defined = families_in(Path(job.family).expanduser().absolute())
     except Exception as error:
         raise RefusedError(f"--family {job.family} cannot be loaded ({type(error).__name__}: {error}).") from None
     if not defined:
         raise RefusedError(f"--family {job.family} defines no Family. See docs/adding-a-family.md.")
     return checked(defined, f"--family {job.family}")
-
-
-@functools.lru_cache(8)
-def _run_family_file(path: Path, code: bytes) -> list[Family]:
-    """Runs a --family file and returns the families that it defines.
-
-    It runs once for as long as it is unchanged, so that its classes stay the same.
-    """
-    values = runpy.run_path(str(path)).values()
-    return [value for value in values if isinstance(value, Family) and value is not FAMILIES.get(value.model_type)]

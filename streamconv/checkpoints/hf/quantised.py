@@ -1,6 +1,7 @@
 """Quantised sources. Block-scaled FP8 can be dequantised; any scheme can be copied as it is."""
 
 import functools
+from fnmatch import fnmatchcase
 from typing import Any
 
 from streamconv.checkpoints.format import Needs
@@ -69,6 +70,10 @@ def resolve(config: dict[str, Any] | None, job: Job, needs: Needs, ledger: Ledge
     pairs = _pairs(ledger, block)
     if not job.dtype and not is_plain_needed:
         return config
+    if kept := [name for glob in job.keep_dtype for name in pairs if fnmatchcase(name, glob)]:
+        ledger.refuse(
+            f"--keep-dtype names {some(kept)}, and fp8 weights cannot stay so under --dtype. Narrow the glob."
+        )
     decode = functools.partial(dequantised, box=block, dtype=dtype)
     for name, scale in pairs.items():
         codes, scales = decoded(unclaimed[name]), decoded(unclaimed.pop(scale))

@@ -34,7 +34,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
             )
         tensors, config = model.carried, model.config
     else:
-        tensors, config = _named(model, job, ledger)
+        tensors, config = named(model, job, ledger)
         config = config if job.config_only else with_dtype(config, model.dtype)
     shards = [] if job.config_only else shard_files(tensors, job.max_shard_size)
     if config is None and job.config_only:
@@ -71,7 +71,8 @@ def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFil
     return [*files, OutputFile.of(INDEX, json_bytes(index))]
 
 
-def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a model that goes by role, under their Hugging Face names, and its config."""
     if model.config is None:
         family = family_choice.of_architecture(model.arch, model.dialect, job, ledger)
         config = family.config(model.arch)
@@ -93,6 +94,6 @@ def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], d
     model = with_position_padding(model, padding if isinstance(padding, int) else 0, ledger)
     tensors = state_dict(bind(family.forms(base)[0], model.arch, f"The family {family.model_type}"), model.tensors)
     tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
-    named = config.get("architectures")
-    is_named = isinstance(named, list) and [family.class_named(name) for name in named] == [chosen]
+    listed = config.get("architectures")
+    is_named = isinstance(listed, list) and [family.class_named(name) for name in listed] == [chosen]
     return tensors | model.carried, config if is_named else config | {"architectures": [chosen]}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamconv.checkpoints import companions
-from streamconv.checkpoints.checkpoint import Checkpoint
+from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import shards
 from streamconv.checkpoints.mega import ARGS, ENCODER, HEAD
@@ -63,8 +63,16 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
     if absent := [name for name in (ARGS, ENCODER, HEAD) if name not in checkpoint.files]:
         raise RefusedError(*(f"{checkpoint.url}/{name} is missing. Copy it again." for name in absent))
     config = _config(checkpoint.files[ARGS])
+    if job.set:
+        ledger.refuse(f"--set means nothing for this source. Convert it, and then edit the output's {CONFIG}.")
     ledger.inventory.enter(shards.state_dict(checkpoint.files[ENCODER], ledger))
     ledger.inventory.enter(shards.state_dict(checkpoint.files[HEAD], ledger))
+    if config["normalization_type"] not in NORMS:
+        ledger.refuse(
+            f"normalization_type is {config['normalization_type']}, and transformers computes only "
+            f"{', '.join(NORMS)} as the original does. Keep this model in its own code, or correct {ARGS}."
+        )
+        return Model(format=checkpoint.format, carried=ledger.inventory.take_rest(), config=config)
     tensors = {new: ledger.inventory.take(old, shape) for old, new, shape in _tensors(config)}
     ledger.inventory.close(f"the MEGA model in {ARGS}")
     ledger.notes.append("transformers 4.57 is the last release that has MegaForMaskedLM.")
@@ -100,11 +108,6 @@ def _config(file: File) -> dict[str, Any]:
         }
     if config["use_chunking"] and config["relative_positional_bias"] == "simple":
         config["max_positions"] = config["chunk_size"]  # the original sizes its bias by the chunk
-    if config["normalization_type"] not in NORMS:
-        raise RefusedError(
-            f"normalization_type is {config['normalization_type']}, and transformers computes only "
-            f"{', '.join(NORMS)} as the original does. Keep this model in its own code."
-        )
     return config
 
 

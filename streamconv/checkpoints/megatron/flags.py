@@ -9,6 +9,7 @@ from streamconv.checkpoints.megatron.flag_spelling import as_flag
 from streamconv.checkpoints.megatron.settings import ACTIVATION
 from streamconv.checkpoints.megatron.tokenizer_flags import tokenizer_flags
 from streamconv.model.block import Args
+from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.plans import OutputFile
 
@@ -22,6 +23,7 @@ NO_FLAG = {
     "vocab_size",
     "no_save_optim",
     "no_save_rng",
+    "spec",
 }
 # These are carried over from a Megatron source's run, though no other format has them.
 OF_THE_RUN: tuple[str, ...] = ("fp32_residual_connection", "moe_router_load_balancing_type", "moe_z_loss_coeff")
@@ -32,18 +34,18 @@ HEADER = """\
 #
 #   source {flags}
 #   torchrun ... {launcher}pretrain_gpt.py "${{MEGATRON_FLAGS[@]}}" <data and training flags>
+#
+# To resume from a later save of your own, add --load SAVE.
 {remark}
-CHECKPOINT="$(cd "$(dirname "${{BASH_SOURCE[0]}}")" && pwd -P)"
+CHECKPOINT="$(CDPATH= cd -- "$(dirname -- "${{BASH_SOURCE[0]}}")" >/dev/null && pwd -P)"
 MEGATRON_FLAGS=(
-  --load "$CHECKPOINT"
-  --exit-on-missing-checkpoint
 """
 NEEDS_LAUNCHER = (
     "#\n# Megatron has no flag for {what}. The launcher adds one, and without it these flags are refused.\n"
 )
 
 
-def files(model: Model, args: Args, own: Args) -> tuple[list[OutputFile], str]:
+def files(model: Model, args: Args, own: Args, iteration: int | None, ledger: Ledger) -> tuple[list[OutputFile], str]:
     """The flags file, the launcher if it is needed, and the advice for the summary.
 
     `own` are the args that describe the output, and `args` has the source run's too.
@@ -54,7 +56,7 @@ def files(model: Model, args: Args, own: Args) -> tuple[list[OutputFile], str]:
         lines = [line for line in lines if not line.startswith(("--moe", "--expert"))]
     elif not own["moe_grouped_gemm"] and own["transformer_impl"] != "local":
         lines.append("--no-moe-grouped-gemm  # before megatron-core 0.21 this is the default, and no flag")
-    lines += ["--no-load-rng"] + ([] if model.states else ["--no-load-optim"])
+    lines = [*_loading(model, own, iteration, ledger), "--exit-on-missing-checkpoint", *lines, *_spec(own, ledger)]
     lines += tokenizer_flags(model, args)
     by_launcher = {ACTIVATION: "the activation {!r}"}
     for block in model.arch.used:
@@ -73,6 +75,47 @@ def files(model: Model, args: Args, own: Args) -> tuple[list[OutputFile], str]:
         written.append(OutputFile.of(LAUNCHER, Path(__file__).with_name("launcher.py").read_bytes()))
         advice += f", through {LAUNCHER} beside it: Megatron has no flag for {what}"
     return written, advice + "."
+
+
+def _loading(model: Model, own: Args, iteration: int | None, ledger: Ledger) -> list[str]:
+    """The flags that load the output. No later flag undoes --no-load-optim or --no-load-rng, so they are avoided.
+
+    Megatron looks for no state in a release, and in torch_dist for no RNG state that the args say is not there.
+    """
+    if iteration is None or model.states:
+        return ['--load "$CHECKPOINT"']
+    if own.get("use_legacy_models"):
+        ledger.notes.append(
+            f"Before you resume from a save of your own, take --no-load-optim and --no-load-rng out of {FLAGS}."
+        )
+        return ['--load "$CHECKPOINT"', "--no-load-optim", "--no-load-rng"]
+    ledger.notes.append(
+        f"Without training state, Megatron starts from these weights at iteration 0. To go on at {iteration:,} with a "
+        'new optimizer, add --load "$CHECKPOINT" --no-load-optim --no-load-rng to the first launch only.'
+    )
+    return [
+        "# This --load has no tracker, so the pretrained weights are taken. Some scripts load nothing without one.",
+        f'--load "$CHECKPOINT/{folder_of(iteration)}"',
+        '--pretrained-checkpoint "$CHECKPOINT"',
+    ]
+
+
+def _spec(own: Args, ledger: Ledger) -> list[str]:
+    """The lines for a run's --spec. Megatron imports the module that it names, so only the user may name it."""
+    if not own.get("spec"):
+        return []
+    ledger.notes.append(
+        f"The run was built with --spec {own['spec']!r:.200}, which Megatron would import. "
+        f"To launch, set MEGATRON_SPEC to that module and function before you source {FLAGS}."
+    )
+    return [
+        f"# The run had --spec {own['spec']!a:.200}",
+        "--spec ${MEGATRON_SPEC:?set it to the module and the function that build the layers}",
+    ]
+
+
+def folder_of(iteration: int | None) -> str:
+    return "release" if iteration is None else f"iter_{iteration:07d}"
 
 
 def _run_settings(model: Model, args: Args) -> Args:

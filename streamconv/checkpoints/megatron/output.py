@@ -59,7 +59,7 @@ class Output:
     ) -> None:
         self.model, self.layout, self.ledger, self.run = model, layout, ledger, run_of(model)
         self.iteration = self.run.iteration if self.run else None
-        self.folder = "release" if self.iteration is None else f"iter_{self.iteration:07d}"
+        self.folder = flags.folder_of(self.iteration)
         self.vocab_rows = self._padded_vocab(job)
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
         kept = {key: value for key, value in self.run.args.items() if key not in OUTDATED} if self.run else {}
@@ -83,7 +83,9 @@ class Output:
     def written(self, weights: list[OutputFile], more_flags: Args | None = None) -> Written:
         model = self.model
         beside = companions.output_files(model, model.config and with_dtype(model.config, model.dtype))
-        launch_files, advice = flags.files(model, self.args, self.own_args | (more_flags or {}))
+        launch_files, advice = flags.files(
+            model, self.args, self.own_args | (more_flags or {}), self.iteration, self.ledger
+        )
         tracker = OutputFile.of(TRACKER, b"release" if self.iteration is None else b"%d" % self.iteration)
         shown = self.layout.summary(model.arch) | {"vocab_rows": self.vocab_rows}
         return Written([*weights, *beside, *launch_files, tracker], TRACKER, shown, advice)

@@ -1,5 +1,7 @@
 """From any Megatron checkpoint to a Model."""
 
+from typing import Any
+
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
@@ -25,7 +27,7 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
             raise
         ledger.problems += error.problems
         ledger.notes.append("Its model is not understood, so its tensors are counted as they are stored.")
-        return Model(format=saved.format, carried=saved.as_stored())
+        return Model(format=saved.format, carried=saved.as_stored(), has_training_state=saved.has_optimizer)
 
 
 def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger) -> Model:
@@ -51,9 +53,16 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     progress = None
     if training.is_wanted(saved, job, needs, ledger) and not ledger.problems:
         with ledger.gathering():
-            states, progress = training.read(saved, arch, layout, args, tensors, job, ledger)
+            states, progress = training.read(saved, arch, layout, args, tensors, job)
+    run = Run(args | training.counters(checkpoint), layout, training.iteration(saved), progress, knows_vocab)
+    compared: dict[str, Any] = {}
+    if progress and needs.training_state == "compared":
+        states, compared = training.to_compare(states, run)
+    elif progress:
+        states = training.to_carry(states, tensors, ledger)
     return Model(
         format=saved.format,
+        iteration=run.iteration,
         architecture=arch,
         tensors=tensors,
         precise=precise_roles(tensors, arch),
@@ -62,6 +71,8 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         unknown=found.unknown,
         files=companions.travelling(checkpoint),
         layout=layout.summary(arch),
-        native=Run(args | training.counters(checkpoint), layout, checkpoint.iteration, progress, knows_vocab),
+        native=run,
         states=states,
+        has_training_state=saved.has_optimizer,
+        progress=compared,
     )

@@ -11,7 +11,7 @@ from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
-from streamconv.checkpoints.megatron.runs import RESHARDABLE, Progress
+from streamconv.checkpoints.megatron.runs import RESHARDABLE, Progress, Run
 from streamconv.checkpoints.megatron.saved_args import is_plain
 from streamconv.containers import torch_save
 from streamconv.errors import RefusedError
@@ -21,6 +21,7 @@ from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import main_dtype
 from streamconv.model.roles import Role
+from streamconv.model.settings import flattened
 from streamconv.operations.master import proved_master
 from streamconv.storage import File
 from streamconv.tensors import DType, Tensor, View
@@ -43,7 +44,7 @@ def is_wanted(saved: RankFiles | DistFiles, job: Job, needs: Needs, ledger: Ledg
             f"The source has optimizer state, which {needs.target} cannot hold. "
             f"Give --to megatron-dist to carry it. {LEAVE_IT}"
         )
-    return needs.training_state == "carried"
+    return needs.training_state != "refused"
 
 
 def read(
@@ -53,7 +54,6 @@ def read(
     args: Args,
     weights: dict[Role, Tensor],
     job: Job,
-    ledger: Ledger,
 ) -> tuple[States, Progress]:
     _require_known(saved, arch, layout, args, weights, job)
     try:
@@ -78,16 +78,37 @@ def read(
         raise RefusedError(
             f"The optimizer state in {saved.checkpoint.url} does not fit the model: {cause}. {LEAVE_IT}"
         ) from None
-    for role, tensor in states.get(master, {}).items():
+    return dict(sorted(states.items())), progress
+
+
+def to_carry(states: States, weights: dict[Role, Tensor], ledger: Ledger) -> States:
+    """The states, with masters that fail the job unless they round to their weights."""
+
+    def proved(role: Role, master: Tensor) -> Tensor:
         problem = (
             f"The master copy of {role} does not round to its weight, so the state is not mapped right. {LEAVE_IT}"
         )
-        states[master][role] = proved_master(tensor, weights[role], problem)
+        return proved_master(master, weights[role], problem)
+
     ledger.notes.append(
         "The optimizer, scheduler and sample counts are carried. The RNG state belongs to the old ranks and is not, "
         "so dropout will not repeat."
     )
-    return dict(sorted(states.items())), progress
+    masters = [kind for kind in states if kind not in MOMENTS]
+    return states | {kind: {role: proved(role, tensor) for role, tensor in states[kind].items()} for kind in masters}
+
+
+def to_compare(states: States, run: Run) -> tuple[States, dict[str, Any]]:
+    """The states and the run's progress, under names that do not depend on the optimizer's form or the layout."""
+    assert run.progress
+    dense = run.progress.optimizers[0]
+    inner = dense.get("optimizer", dense)
+    parts = {"grad_scaler": dense.get("grad_scaler"), "optimizer": inner.get("state"), **run.progress.beside}
+    parts |= {f"param_groups.{number}": group for number, group in enumerate(inner["param_groups"])}
+    progress = {"iteration": run.iteration} | {name: run.args.get(name) or 0 for name in COUNTERS}
+    return {kind if kind in MOMENTS else "master": state for kind, state in states.items()}, progress | {
+        key: value for key, value in flattened(parts).items() if not isinstance(value, dict)
+    }
 
 
 def require_one_save(
@@ -110,10 +131,27 @@ def require_one_save(
 
 def counters(checkpoint: Checkpoint) -> Args:
     """The counts of samples, which newer releases keep beside the args."""
+    return {name: count for name, count in _train_state(checkpoint).items() if name in COUNTERS}
+
+
+def iteration(saved: RankFiles | DistFiles) -> int | None:
+    """The iteration that Megatron would go on from. A folder that was copied or renamed does not tell it."""
+    checkpoint = saved.checkpoint
+    if checkpoint.iteration is None and checkpoint.url.endswith("/release") and not saved.has_optimizer:
+        return None
+    state = _train_state(checkpoint)
+    for count in state.get("iteration"), state.get("step"), saved.common.get("iteration"):
+        if type(count) is int and count > 0:
+            return count
+    if checkpoint.iteration is None and saved.has_optimizer:
+        return 0  # in a release, Megatron would not load the optimizer
+    return checkpoint.iteration
+
+
+def _train_state(checkpoint: Checkpoint) -> dict[str, int]:
     state = torch_save.load(checkpoint.files[TRAIN_STATE]) if TRAIN_STATE in checkpoint.files else {}
     found = {}
-    for name in COUNTERS:
-        value = state.get(name) if isinstance(state, dict) else None
+    for name, value in state.items() if isinstance(state, dict) else ():
         if isinstance(value, View) and isinstance(value.source, File) and value.numel == 1 and not value.dtype.is_float:
             found[name] = int.from_bytes(value.source.read(value.offset, value.end), "little")
     return found

@@ -1,0 +1,78 @@
+"""How the settings of two models differ, whether or not streamconv has a family for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints.hf import configs, family_choice
+from streamconv.checkpoints.hf.overrides import PARAMETERS, SCALING, THETA, overridden
+from streamconv.checkpoints.hf.quantised import KEY as QUANTISATION
+from streamconv.errors import RefusedError
+from streamconv.job import Job
+from streamconv.model.architecture import Architecture
+from streamconv.model.config_keys import BOOKKEEPING
+from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model
+from streamconv.model.settings import Reading, describe
+
+
+def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[str]]:
+    """The differences that may change the logits, and notes on the rest."""
+    ours, theirs = _reading(a, job), _reading(b, job)
+    left, right = _keys(a.config or {}), _keys(b.config or {})
+    ignored = Ledger(ignore_setting=job.ignore_setting).ignored
+    if not (ours and theirs):
+        if bare := [side for side, model in (("A", a), ("B", b)) if model.config is None]:
+            return [], [f"{side} has no {CONFIG}, so no settings were compared." for side in bare]
+        return [line for key, line in _differing(left, right).items() if not ignored.covers(key, None)], []
+    found = _differing_fields(ours.architecture, theirs.architecture)
+    found += _differing(_keys(ours.unknown), _keys(theirs.unknown)).values()
+    others = [key for key in _differing(left, right) if key in left and key in right]
+    if others and not found:
+        return [], [f"The configs differ in {', '.join(others)}, which do not change transformers' logits."]
+    return found, []
+
+
+def _reading(model: Model, job: Job) -> Reading | None:
+    """The model's architecture, with the settings that it cannot hold as `unknown`. None without a family."""
+    if model.architecture:
+        return Reading(model.architecture, model.unknown)
+    family = family_choice.of_config(model.config, job)
+    if not (family and model.config):
+        return None
+    ledger = Ledger(ignore_setting=job.ignore_setting)
+    config = family.complete_config(model.config, model.carried)
+    odd = family.dialect.unsupported(config)
+    try:
+        reading = configs.accounted(overridden(config, dict.fromkeys(odd)), family, ledger, is_translated=False)
+    except RefusedError:
+        return None
+    odd = {key: value for key, value in odd.items() if not ledger.ignored.covers(key, value)}
+    return Reading(reading.architecture, reading.unknown | odd | {QUANTISATION: config.get(QUANTISATION)})
+
+
+def _differing_fields(a: Architecture, b: Architecture) -> list[str]:
+    return [f"{field}: {describe(a, field)} against {describe(b, field)}" for field in a.differences(b)]
+
+
+def _differing(left: dict[str, Any], right: dict[str, Any]) -> dict[str, str]:
+    def shown(keys: dict[str, Any], key: str) -> str:
+        return f"{keys[key]!r:.120}" if key in keys else "none"
+
+    differing = [key for key in left | right if left.get(key) != right.get(key)]
+    return {key: f"{key}: {shown(left, key)} against {shown(right, key)}" for key in differing}
+
+
+def _keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The keys that are set, at any depth, with the rope's under one spelling and without those of bookkeeping."""
+    found: dict[str, Any] = {}
+    for key, value in config.items():
+        if key in (SCALING, PARAMETERS) and isinstance(value, dict):
+            rope = {"rope_type" if name == "type" else name: item for name, item in value.items() if item != "default"}
+            found |= _keys(rope, f"{prefix}rope.")
+        elif isinstance(value, dict):
+            found |= _keys(value, f"{prefix}{key}.")
+        elif value is not None and key not in BOOKKEEPING:
+            is_theta = key == THETA and not prefix.endswith("rope.")
+            found[f"{prefix}rope.{key}" if is_theta else f"{prefix}{key}"] = value
+    return found
