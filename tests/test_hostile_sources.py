@@ -46,10 +46,21 @@ def test_args_stay_text_in_the_flags_file(tmp_path, cli):
     out = tmp_path / "$(touch pwned) out"
     assert cli("convert", source, out, "--to", "megatron").status == 0
     script = 'source "$0" && printf "%s\\0" "${MEGATRON_FLAGS[@]}"'
-    flags = subprocess.check_output(["bash", "-c", script, out / "megatron_flags.sh"], cwd=tmp_path, text=True).split(
-        "\0"
-    )
-    assert flags.count(HOSTILE) == 3 and str(out) in flags and not (tmp_path / "pwned").exists()
+    command = ["bash", "-c", script, out / "megatron_flags.sh"]
+    unasked = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    assert unasked.returncode and "MEGATRON_SPEC" in unasked.stderr and not unasked.stdout
+    env = os.environ | {"MEGATRON_SPEC": "my.layers spec"}
+    flags = subprocess.check_output(command, cwd=tmp_path, text=True, env=env).split("\0")
+    assert flags[flags.index("--spec") + 1 :][:2] == ["my.layers", "spec"]
+    assert flags.count(HOSTILE) == 2 and str(out) in flags and not (tmp_path / "pwned").exists()
+
+
+def test_an_arg_cannot_add_flags_of_its_own(tmp_path, cli, refused):
+    cli("convert", tiny("mixtral").path, source := tmp_path / "m", "--to", "megatron")
+    state = torch.load(path := source / "release/mp_rank_00/model_optim_rng.pt", weights_only=False)
+    state["args"].moe_router_load_balancing_type = ["none", "--spec", "their.module", "function"]
+    torch.save(state, path)
+    assert "would take for more flags" in refused(source, "--to", "megatron")
 
 
 def test_text_stays_text_in_yaml(tmp_path, out, cli):

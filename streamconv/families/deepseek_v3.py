@@ -15,7 +15,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "heads": Key("num_attention_heads", 128),
         "kv_heads": kv_heads(128),
         "head_dim": Key("qk_nope_head_dim", 128),
-        "rope_dim": Key("qk_rope_head_dim", 64),
+        "rope_dim": also_read_as("head_dim", Key("qk_rope_head_dim", 64)),
         "value_dim": Key("v_head_dim", 128),
         "q_rank": Key("q_lora_rank", 1536, null=0),
         "kv_rank": Key("kv_lora_rank", 512),
@@ -44,7 +44,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "router_scale": Key("routed_scaling_factor", 2.5),
         "router_groups": Key("n_group", 8),
         "router_top_groups": Key("topk_group", 4),
-        "router_group_best": 2,
+        "router_group_best": Derived("count of experts that score each of the n_group groups", lambda config, f: 2),
         "prediction_layers": Derived(
             "num_nextn_predict_layers",
             Key("num_nextn_predict_layers", 1, null=0, aliases=("num_mtp_layers",)).read,
@@ -59,7 +59,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "topk_method": "noaux_tc",
         "moe_layer_freq": 1,
     },
-    inert=("ep_size", "qk_head_dim", "head_dim"),  # transformers derives the last two
+    inert=("ep_size", "qk_head_dim"),  # transformers derives the last
     noted={"aux_loss_alpha": 0, "seq_aux": True},
     layer={
         "latent.q": "self_attn.q_proj",

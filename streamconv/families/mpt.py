@@ -48,9 +48,13 @@ def _read_norm(config: Config, fields: Fields) -> str:
 
 def _caveat(arch: Architecture) -> str:
     fits = arch.positions, arch.norm, arch.kv_heads, arch.block(Mlp).ffn
-    if fits == ("alibi", "layer_without_bias", arch.heads, 4 * arch.hidden):
-        return ""
-    return "Load it with llm-foundry. transformers' MPT always has ALiBi, no biases, equal heads and a 4x MLP."
+    if fits != ("alibi", "layer_without_bias", arch.heads, 4 * arch.hidden):
+        return "Load it with llm-foundry. transformers' MPT always has ALiBi, no biases, equal heads and a 4x MLP."
+    if arch.attention_dropout % 1:
+        return (
+            "transformers 5 loads no MPT with attention dropout. For that release, give --set attn_config.attn_pdrop=0."
+        )
+    return ""
 
 
 MPT = Family(
@@ -87,7 +91,9 @@ MPT = Family(
         "attention_dropout": Derived(
             "attn_pdrop",
             Key("attn_config.attn_pdrop", 0.0).read,
-            lambda rate, _: {"attn_config.attn_pdrop": rate or 0},  # transformers 5 wants an integer
+            lambda rate, _: {
+                "attn_config.attn_pdrop": rate if rate % 1 else int(rate)
+            },  # transformers 5 wants an integer
         ),
         "hidden_dropout": Key("resid_pdrop", 0.0),
         "embedding_dropout": Key("emb_pdrop", 0.0),

@@ -26,8 +26,10 @@ def rope(default_theta: float) -> Derived:
         for part in config.get("rope_parameters"), config.get("rope_scaling"), {"rope_theta": config.get("rope_theta")}:
             for key, value in (part or {}).items():
                 key = "rope_type" if key == "type" else key
-                if value is not None and given.setdefault(key, value) != value:
+                if value is not None and key in given and given[key] != value:
                     raise ValueError(f"{key} is given twice, as {given[key]!r:.40} and as {value!r:.40}")
+                if value is not None:
+                    given[key] = value
         theta, kind = float(given.pop("rope_theta", default_theta)), str(given.pop("rope_type", "default"))
         if theta <= 0:
             raise ValueError(f"rope_theta cannot be {theta:g}")

@@ -12,6 +12,7 @@ from streamconv.plans import Check
 from streamconv.tensors import DType, Shape, Tensor, View, stack, zeros
 
 BY_REQUEST = "named by --drop"
+IS_IT_RIGHT = "Is it the right one? --hf-config gives another config, and --set changes a key."
 
 
 class Encoded(Struct, frozen=True, gc=False):
@@ -143,9 +144,9 @@ class Inventory:
     def close(self, described_by: str) -> None:
         """Reports what is missing, misshapen or unclaimed, once a reader has taken all that it knows."""
         if self._missing and not self.is_incomplete:
-            self.refuse(f"The source lacks {some(self._missing)}, which {described_by} calls for. Is it the right one?")
+            self.refuse(f"The source lacks {some(self._missing)}, which {described_by} calls for. {IS_IT_RIGHT}")
         if self._misshapen:
-            self.refuse(f"Shapes disagree with {described_by}: {some(self._misshapen)}. Is it the right one?")
+            self.refuse(f"Shapes disagree with {described_by}: {some(self._misshapen)}. {IS_IT_RIGHT}")
         if self.unclaimed:
             names = [self.stored_names[name] for name in self.unclaimed]
             self.refuse(

@@ -71,10 +71,20 @@ class Fields:
             raise self._error(field, f"{_label(setting, field)} cannot be {value!r:.80} ({error})") from None
         except ValueError as error:
             raise self._error(field, str(error)) from None
-        except (TypeError, LookupError, ArithmeticError, AttributeError):
-            raise self._error(field, f"{_label(setting, field)} is malformed") from None
         setattr(self, field, value)
         return value
+
+    def _read_all(self) -> tuple[dict[str, Any], list["SettingError"]]:
+        """The fields that can be read from a config that may be malformed, and why the others cannot."""
+        values, errors = {}, []
+        for field, setting in self._settings.items():
+            try:
+                values[field] = getattr(self, field)
+            except SettingError as error:
+                errors.append(error)
+            except (TypeError, LookupError, ArithmeticError, AttributeError):
+                errors.append(self._error(field, f"{_label(setting, field)} is malformed"))
+        return values, errors
 
     def _error(self, field: str, cause: str) -> "SettingError":
         given = [key for key in dict.fromkeys(self._asked.get(field, ())) if self._config.get(key) is not None]
@@ -109,7 +119,7 @@ class Key(Struct, frozen=True):
 
     def read(self, config: Config, fields: Fields) -> Any:
         given = [config[name] for name in (self.name, *self.aliases) if config.get(name) is not None]
-        if any(value != given[0] for value in given):
+        if any(value != given[0] for value in given[1:]):
             raise ValueError(f"{self.name} and {' and '.join(self.aliases)} disagree")
         if given:
             value = given[0]
@@ -195,12 +205,9 @@ class Dialect(Struct, frozen=True):
             for key, value in self._unpinned(config).items()
             if not ignored.covers(key, value)
         ]
-        fields, values = Fields(self, config), {}
-        for field in self.settings:
-            try:
-                values[field] = getattr(fields, field)
-            except SettingError as error:
-                problems.append(str(error) if "--set" in str(error) else f"{error}. {self._way_on(error.keys)}")
+        fields = Fields(self, config)
+        values, errors = fields._read_all()
+        problems += [str(e) if "--set" in str(e) else f"{e}. {self._way_on(e.keys)}" for e in errors]
         if not problems:
             architecture = self.architecture_class(**values)
             problems = self._contradictions(architecture)
@@ -213,13 +220,8 @@ class Dialect(Struct, frozen=True):
 
     def unsupported(self, config: Config) -> dict[str, Any]:
         """The keys for which `read` would refuse this config."""
-        found, fields, flat = self._unpinned(config), Fields(self, config), flattened(config)
-        for field in self.settings:
-            try:
-                getattr(fields, field)
-            except SettingError as error:
-                found |= {key: flat.get(key) for key in error.keys}
-        return found
+        _, errors = Fields(self, config)._read_all()
+        return self._unpinned(config) | {key: flattened(config).get(key) for error in errors for key in error.keys}
 
     def _unpinned(self, config: Config) -> dict[str, Any]:
         flat = flattened(config)
@@ -266,9 +268,9 @@ class Dialect(Struct, frozen=True):
                 config |= setting.write(getattr(architecture, field), architecture)
         return config
 
-    def read_back(self, arch: Architecture, change: Callable[[Config], Config] = dict) -> Architecture | str:
-        """What the config of `arch` says after `change`, or else the name of a field that cannot be read from it."""
-        fields, values = Fields(self, change(self.write(arch))), {}
+    def read_back(self, arch: Architecture) -> Architecture | str:
+        """What the config of `arch` says, or else the name of a field that cannot be read from it."""
+        fields, values = Fields(self, self.write(arch)), {}
         for field in self.settings:
             try:
                 values[field] = getattr(fields, field)
@@ -283,7 +285,8 @@ class Dialect(Struct, frozen=True):
 
     def keys_of(self, field: str) -> tuple[str, ...]:
         setting = self.settings.get(field)
-        return (setting.name, *setting.keys) if isinstance(setting, Key | Derived) else ()
+        names = (setting.name, *setting.keys) if isinstance(setting, Key | Derived) else ()
+        return tuple(name for name in names if " " not in name)  # a Derived may be named by a phrase
 
     @property
     def keys(self) -> list[str]:

@@ -48,14 +48,19 @@ def doing_without(source: Dialect | None, arch: Architecture, field: str, target
 def require_expressible(arch: Architecture, source: Dialect | None, target: Dialect, name: str) -> None:
     """Refuses an architecture that the target cannot express, in the source's words."""
     keeps = "--to hf" if source is None or source.is_settable else "--to with the source's own format"
-    if lost := target.cannot_express(arch):
-        raise RefusedError(
-            *(
-                f"{name} cannot express this model's {(source or target).label(field)} ({describe(arch, field)}). "
-                f"{keeps} keeps it.{doing_without(source, arch, field, target)}"
-                for field in lost
-            )
+
+    def named(field: str) -> str:
+        return f"{(source or target).label(field)} ({describe(arch, field)})"
+
+    problems = []
+    for field in target.cannot_express(arch):
+        sharing = [other for other in target.settings if other != field and target.label(other) == target.label(field)]
+        problems.append(
+            f"{name} cannot express this model's {' beside its '.join(map(named, [field, *sharing]))}. "
+            f"{keeps} keeps it.{doing_without(source, arch, field, target)}"
         )
+    if problems:
+        raise RefusedError(*problems)
 
 
 def _as_typed(value: Any) -> str:

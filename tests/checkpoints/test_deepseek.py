@@ -98,8 +98,9 @@ def test_dequantising_keeps_the_router_bias_in_fp32_and_clears_the_config(quanti
 def test_the_router_bias_of_an_fp32_model_is_not_cast(to, out):
     streamconv.convert(tiny("deepseek").path, out, to=to, dtype="bf16")
     dtypes = {tensor.name: tensor.dtype for tensor in streamconv.inspect(out, tensors=True).tensors}
-    assert {dtype for name, dtype in dtypes.items() if "router_bias" in name} == {"fp32"}
-    assert {dtype for name, dtype in dtypes.items() if "router_bias" not in name} == {"bf16"}
+    kept = "router" if to == "hf" else "router_bias"  # transformers keeps the router's weight in fp32 too
+    assert {dtype for name, dtype in dtypes.items() if kept in name} == {"fp32"}
+    assert {dtype for name, dtype in dtypes.items() if kept not in name} == {"bf16"}
 
 
 def test_fp8_that_cannot_be_made_sense_of_is_refused(quantised, refused):

@@ -3,30 +3,19 @@
 import shutil
 
 import pytest
-import torch
 import yaml
 
 import streamconv
 from tests.consumers.client import megatron_trainer
 from tests.models import DATA, config_of, edit_weights, logits_of, reference, tiny, weights
+from tests.runs import with_args
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 @pytest.fixture
 def run(tmp_path):
-    """A Megatron checkpoint with no config and with changed args. An Ellipsis removes one."""
-
-    def make(name, args, **options):
-        streamconv.convert(tiny(name).path, folder := tmp_path / "run", to="megatron", **options)
-        (folder / "config.json").unlink()
-        for path in folder.rglob("*.pt"):
-            state = torch.load(path, weights_only=False)
-            state["args"].__dict__ = {key: v for key, v in (vars(state["args"]) | args).items() if v is not ...}
-            torch.save(state, path)
-        return folder
-
-    return make
+    return lambda name, args, **options: with_args(tmp_path / "run", name, options, **args)
 
 
 def flags(folder):

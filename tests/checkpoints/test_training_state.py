@@ -1,9 +1,6 @@
 """Real Megatron trains and saves; streamconv reshards; real Megatron carries on as if nothing had happened."""
 
-import functools
 import shutil
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,42 +10,12 @@ import streamconv
 from streamconv.containers import dcp
 from streamconv.storage import Folder
 from tests.consumers.client import megatron_trainer
-from tests.models import tiny
-
-DISTRIBUTED = "--use-distributed-optimizer"
-BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 3000"
-FORMS = {
-    "per-rank plain": "--ckpt-format torch",
-    "per-rank distributed": f"--ckpt-format torch {DISTRIBUTED} {BUCKETS}",
-    "dp_reshardable": f"--ckpt-format torch_dist {DISTRIBUTED} {BUCKETS}",
-    "torch_dist plain": "--ckpt-format torch_dist",
-    "fully_reshardable": f"--ckpt-format torch_dist {DISTRIBUTED} --dist-ckpt-optim-fully-reshardable",
-}
-SAVED_AFTER = 2
-scratch = tempfile.TemporaryDirectory(prefix="runs")
-
-
-@functools.cache
-def run(name, form, dtype, world, more="", **layout):
-    """The run's folder, its state when it saved, and its state one step later."""
-    folder = Path(tempfile.mkdtemp(dir=scratch.name))
-    streamconv.convert(tiny(name).path, folder / "start", to="megatron", megatron_impl="local", dtype=dtype, **layout)
-    flags = f"{FORMS[form]} {more}"
-    states = megatron_trainer().train(folder / "start", world, SAVED_AFTER + 1, flags, folder / "run", SAVED_AFTER)
-    return folder / "run", states[SAVED_AFTER], states[-1]
+from tests.runs import FORMS, assert_carries_on, run
 
 
 def resume(source, folder, world, more="", **options):
     streamconv.convert(source, folder, to="megatron-dist", **options)
     return megatron_trainer().train(folder, world, 1, more)
-
-
-def assert_carries_on(saved, later, loaded, stepped, tolerance):
-    assert saved["adam_step"] == SAVED_AFTER and any(name.startswith("exp_avg_sq.") for name in saved)
-    for name in saved.keys() - {"loss", "lr"}:
-        assert np.array_equal(loaded[name], saved[name]), name
-    for name, expected in later.items():
-        assert np.linalg.norm(stepped[name] - expected) <= tolerance * np.linalg.norm(expected), name
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -19,6 +19,7 @@ JOBS = {
     "megatron-legacy": {"to": "megatron-legacy", "tp": 2, "vocab_multiple": 2},
     "versions": {"to": "hf", "keep_versions": 2},
 }
+MEGATRON = [name for name in JOBS if name.startswith("megatron")]
 
 
 @pytest.fixture
@@ -54,11 +55,22 @@ def a_later_fix(monkeypatch):
 def test_it_verifies_and_reads_back(name, stored, source):
     out = stored(name)
     result = streamconv.verify(out, source=source)
-    assert (result.ok, result.notes) == (True, ())
+    assert result.ok and len(result.notes) == (1 if name in MEGATRON else 0)
+    assert all(note.endswith("other bytes for megatron_flags.sh.") for note in result.notes)
     assert streamconv.diff(out / "latest" if name == "versions" else out, source).same
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", MEGATRON)
+def test_only_the_flags_of_a_megatron_output_are_outdated(name, stored, source):
+    before = contents(out := stored(name))
+    assert b"--no-load-optim" in before.pop("megatron_flags.sh")
+    with pytest.raises(streamconv.RefusedError, match=r"writes megatron_flags.sh otherwise.*--overwrite"):
+        streamconv.convert(source, out, **JOBS[name])
+    streamconv.convert(source, out, overwrite=True, **JOBS[name])
+    assert before.items() <= contents(out).items() and b"--no-load-optim" not in contents(out)["megatron_flags.sh"]
+
+
+@pytest.mark.parametrize("name", ["hf", "versions"])
 def test_it_is_up_to_date_and_is_derived_only_once_to_show_that(name, stored, source, monkeypatch):
     before = contents(out := stored(name))
     assert streamconv.convert(source, out, **JOBS[name]).status == "up-to-date"

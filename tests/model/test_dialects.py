@@ -46,7 +46,6 @@ def test_a_key_that_makes_no_sense_is_named(config, cause):
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "rope_interleaved", True),
         ("mistral", "layer_types", ["full_attention"]),
-        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 8}),
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "topk_method", "greedy"),
         ("deepseek_v3", "rope_interleave", False),

@@ -153,3 +153,20 @@ def test_the_page_on_families_lists_every_role_and_block():
     composed = LLAMA.dialect.architecture_class
     words = {*FAMILIES, *(module for rule in rules for module in rule.modules), *composed.__struct_fields__}
     assert [word for word in words | {kind.__name__ for kind in composed.KINDS} if f"`{word}`" not in page] == []
+
+
+def test_an_edit_of_a_module_that_the_family_file_imports_makes_another_job(tmp_path, out, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (package := tmp_path / "house_families").mkdir()
+    (package / "__init__.py").write_text("")
+    (package / "keys.py").write_text("from .numbers import EPSILON\n")
+    (package / "numbers.py").write_text("EPSILON = 0.5\n")
+    (family := tmp_path / "family.py").write_text(
+        "from house_families import keys\nfrom streamconv.families.llama import LLAMA\n"
+        "OURS = LLAMA.variant(settings={'norm_eps': keys.EPSILON}, inert=('rms_norm_eps',))\n"
+    )
+    job = {"to": "megatron", "family": family, "overwrite": True}
+    assert [streamconv.convert(tiny("llama").path, out, **job).status for _ in "12"] == ["converted", "up-to-date"]
+    (package / "numbers.py").write_text("EPSILON = 0.25\n")
+    assert streamconv.convert(tiny("llama").path, out, **job).status == "converted"
+    assert "--norm-epsilon 0.25\n" in (out / "megatron_flags.sh").read_text()

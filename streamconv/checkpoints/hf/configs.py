@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_choice
 from streamconv.checkpoints.hf.overrides import overridden
-from streamconv.errors import RefusedError
 from streamconv.families import FAMILIES
 from streamconv.job import Job, suggestion
 from streamconv.model.architecture import Architecture
@@ -88,12 +87,9 @@ def made_for_set(arch: Architecture, source: Dialect, job: Job, ledger: Ledger) 
 
 def settled(arch: Architecture, family: Family, job: Job) -> Architecture:
     """The architecture of a source's own description, with whatever --set says of it."""
-    before = family.dialect.read_back(arch)
-    if not job.set or isinstance(before, str):
+    if not job.set or isinstance(before := family.dialect.read_back(arch), str):
         return arch
-    after = family.dialect.read_back(arch, lambda config: overridden(config, job.set))
-    if isinstance(after, str):
-        raise RefusedError(f"--set does not fit the source's {family.dialect.label(after)}. Set that too.")
+    after = _mapped(overridden(family.dialect.write(arch), job.set), family, "the source's settings after --set")
     fields = [field for field in after.__struct_fields__ if hasattr(arch, field)]
     return arch.having(**{f: getattr(after, f) for f in fields if getattr(after, f) != getattr(before, f)})
 
@@ -128,6 +124,9 @@ def describing(config: dict[str, Any], family: Family, arch: Architecture, **set
     """
     wanted = arch.having(**settings)
     changed = overridden(config, keys_between(family.dialect, arch, wanted))
-    return overridden(
-        changed, keys_between(family.dialect, replace(family.dialect, only={}).read(changed, CONFIG), wanted)
-    )
+    return overridden(changed, keys_between(family.dialect, _mapped(changed, family, CONFIG), wanted))
+
+
+def _mapped(config: Config, family: Family, where: str) -> Architecture:
+    """What the mapped keys say. The others have been accounted for already."""
+    return replace(family.dialect, only={}).read(config, where)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.hf.fp32_modules import kept_in_fp32
+from streamconv.families.fp32_modules import kept_in_fp32
 from streamconv.job import Job
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger

@@ -1,0 +1,107 @@
+"""`diff` compares settings and training state as well as weights."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+
+import streamconv
+from tests.models import YARN, edit_config, tiny, weights
+from tests.runs import run, with_args
+
+REMOTE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.Own"}}
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}}
+
+
+def test_configs_are_compared_without_a_family(tmp_path, cli):
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.AutoConfig.for_model("gpt_neox", **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(a := tmp_path / "a")
+    edit_config(b := shutil.copytree(a, tmp_path / "b"), transformers_version="4.0", use_cache=False)
+    assert streamconv.diff(a, b).same
+    edit_config(b, use_parallel_residual=False)
+    ran = cli("diff", a, b)
+    assert ran.status == 1 and "use_parallel_residual: True against False" in ran.out
+    assert streamconv.diff(a, b, ignore_setting="use_parallel_residual").same
+    (b / "config.json").unlink()
+    assert "B has no config.json, so no settings were compared." in cli("diff", a, b).out
+
+
+@pytest.mark.parametrize(
+    ("both", "only_b", "word"),
+    [
+        ({}, {"is_causal": False}, "is_causal"),
+        ({}, {"hidden_act": "mish"}, "hidden_act"),
+        ({"hidden_act": "mish"}, {"rms_norm_eps": 0.5}, "norm_eps"),
+        ({"hidden_act": "mish"}, {"hidden_act": "tanh"}, "hidden_act"),
+        (DYNAMIC, {"max_position_embeddings": 8}, "max_positions"),
+        (REMOTE | {"scale_emb": 1}, {"scale_emb": 12}, "scale_emb"),
+        ({"rope_parameters": YARN}, {"rope_parameters": YARN | {"attn_factor": 0.8}}, "attn_factor"),
+        ({"architectures": ["LlamaModel"]}, {"rms_norm_eps": 0.5}, "norm_eps"),
+    ],
+)
+def test_one_odd_setting_hides_no_difference(both, only_b, word, tmp_path):
+    a, b = tiny("llama").copy(tmp_path / "a", **both), tiny("llama").copy(tmp_path / "b", **both | only_b)
+    assert streamconv.diff(b, b).same
+    for found in streamconv.diff(a, b), streamconv.diff(b, a):
+        assert not found.same and not found.tensors and word in " ".join(found.settings)
+
+
+def test_a_run_is_compared_with_a_model_that_has_an_odd_setting(tmp_path):
+    found = streamconv.diff(with_args(tmp_path / "run", "llama"), tiny("llama").copy(tmp_path / "b", is_causal=False))
+    assert (found.tensors, found.settings) == ((), ("is_causal: none against False",)) and found.compared == 39
+
+
+def test_unknown_args_are_compared(tmp_path):
+    a, b = (with_args(tmp_path / str(gain), "llama", our_gain=gain) for gain in (1, 2))
+    assert streamconv.diff(a, b).settings == ("our_gain: 1 against 2",)
+
+
+def test_keys_that_do_not_change_the_logits_are_named(tmp_path):
+    found = streamconv.diff(tiny("llama").path, tiny("llama").copy(tmp_path / "b", eos_token_id=9))
+    assert found.same and "eos_token_id" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "dtype"), [("llama", "per-rank plain", "fp32"), ("qwen2-moe", "dp_reshardable", "bf16")]
+)
+def test_training_state_is_compared_across_layouts(name, form, dtype, tmp_path):
+    source, _, _ = run(name, form, dtype, 2, **({"ep": 2} if "moe" in name else {"tp": 2}))
+    streamconv.convert(source, state := tmp_path / "state", to="megatron-dist", tp=1, pp=2)
+    streamconv.convert(source, bare := tmp_path / "bare", to="hf")
+    both, one = streamconv.diff(source, state), streamconv.diff(source, bare)
+    assert both.same and one.same and both.compared > 2.9 * one.compared
+    assert (both.notes, one.notes) == ((), ("Only A has training state, so that was not compared.",))
+
+
+def test_a_changed_moment_or_schedule_is_a_difference(tmp_path):
+    source, _, _ = run("llama", "per-rank plain", "fp32", 1)
+    edited = shutil.copytree(source, tmp_path / "edited")
+    state = torch.load(path := next(edited.rglob("model_optim_rng.pt")), weights_only=False)
+    state["optimizer"]["state"][0]["exp_avg_sq"][0, 0] += 1
+    state["opt_param_scheduler"]["num_steps"] = 0
+    torch.save(state, path)
+    found = streamconv.diff(source, edited)
+    assert [(tensor.name, round(tensor.largest)) for tensor in found.tensors] == [("exp_avg_sq of embedding.weight", 1)]
+    assert found.settings == ("opt_param_scheduler.num_steps: 8 against 0",)
+    assert streamconv.diff(source, edited, weights_only=True).same
+
+
+def test_the_state_beside_fsdp_weights_is_compared(tmp_path):
+    for name, moment, rate in ("a", 1.0, 0.1), ("b", 2.0, 0.2):
+        optimizer = {"state": {"exp_avg": torch.full((3,), moment)}, "lr": rate, "betas": (0.9, 0.95)}
+        dcp.save(
+            {"model": weights(tiny("llama").path), "optim": optimizer}, checkpoint_id=tmp_path / name, no_dist=True
+        )
+    assert streamconv.diff(tmp_path / "a", tmp_path / "a").same
+    found = streamconv.diff(tmp_path / "a", tmp_path / "b", hf_config=tiny("llama").path)
+    assert [tensor.name for tensor in found.tensors] == ["optim.state.exp_avg"]
+    assert found.settings == ("optim.lr: 0.1 against 0.2",)
