@@ -1,6 +1,8 @@
 """`diff` compares settings and training state as well as weights."""
 
+import json
 import shutil
+import struct
 
 import pytest
 import torch
@@ -84,11 +86,15 @@ def test_training_state_is_compared_across_layouts(name, form, dtype, tmp_path):
 
 def test_a_changed_moment_or_schedule_is_a_difference(tmp_path):
     source, _, _ = run("llama", "per-rank plain", "fp32", 1)
-    edited = shutil.copytree(source, tmp_path / "edited")
-    state = torch.load(path := next(edited.rglob("model_optim_rng.pt")), weights_only=False)
-    state["optimizer"]["state"][0]["exp_avg_sq"][0, 0] += 1
-    state["opt_param_scheduler"]["num_steps"] = 0
-    torch.save(state, path)
+    streamconv.convert(source, edited := tmp_path / "edited", to="megatron-dist")
+    common = torch.load(path := edited / "iter_0000002/common.pt", weights_only=False)
+    common["opt_param_scheduler"]["num_steps"] = 0
+    torch.save(common, path)
+    files = json.loads((edited / "streamconv.json").read_text())["files"]
+    file, tensor = next((f, t) for f in files for t in f["tensors"] if "exp_avg_sq.embedding" in t["name"])
+    with open(edited / file["path"], "r+b") as stream:
+        stream.seek(tensor["offset"])
+        stream.write(struct.pack("<f", 1.0))
     found = streamconv.diff(source, edited)
     assert [(tensor.name, round(tensor.largest)) for tensor in found.tensors] == [("exp_avg_sq of embedding.weight", 1)]
     assert found.settings == ("opt_param_scheduler.num_steps: 8 against 0",)

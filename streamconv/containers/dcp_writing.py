@@ -116,7 +116,10 @@ def _tensor_entries(chunks: Sequence[Chunk], archives: Sequence[_Archive]) -> It
     for key, parts in by_key.items():
         dtype, *others = dict.fromkeys(chunk.tensor.dtype for chunk, _ in parts)
         if others:
-            raise RefusedError(f"{key} holds all layers, and they are {dtype} and {others[0]}. Give --dtype.")
+            raise RefusedError(
+                f"{key} holds all layers, and they are {dtype} and {others[0]}. "
+                "Give --dtype, and --keep-dtype for all or none of them."
+            )
         properties = Global("torch", dtype.value), strided, False, contiguous, False
         fields = {
             "properties": Record.instance(_MODULE, "TensorProperties", properties),

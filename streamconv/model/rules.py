@@ -103,7 +103,10 @@ class StoredTensor(Struct, frozen=True):
         parts = [tensors[role] for role in self.roles]
         if any(part.dtype is not parts[0].dtype for part in parts):
             names = " and ".join(f"{role} ({tensors[role].dtype})" for role in self.roles[:3])
-            raise RefusedError(f"{names} become one tensor, and their dtypes differ. Give --dtype.")
+            raise RefusedError(
+                f"{names} become one tensor, and their dtypes differ. "
+                "Give --dtype, and --keep-dtype for all or none of them."
+            )
         tensor = Fuse(self.shapes, self.groups).join(parts)
         for step in self._steps:
             tensor = self._through(step, step.pack, tensor)

@@ -84,11 +84,9 @@ def test_a_routers_bias_is_kept_under_any_model_type_and_on_export(tmp_path, out
 @pytest.mark.parametrize("source_format", ["hf", "megatron"])
 def test_keep_dtype_takes_hugging_face_names_between_any_formats(source_format, to, tmp_path, out):
     source = tiny("mixtral").path if source_format == "hf" else with_args(tmp_path / "run", "mixtral")
-    streamconv.convert(
-        source, out, to=to, dtype="bf16", keep_dtype=["lm_head.weight", "*.2.block_sparse_moe.*.w2.weight"]
-    )
+    streamconv.convert(source, out, to=to, dtype="bf16", keep_dtype=["lm_head.weight", "*.experts.*.w2.weight"])
     kept = {name for name, dtype in dtypes_of(out).items() if dtype == "fp32"}
-    assert kept == {"head.weight", *(f"layers.2.experts.{expert}.down.weight" for expert in range(4))}
+    assert kept == {"head.weight", *(f"layers.{layer}.experts.{n}.down.weight" for layer in range(4) for n in range(4))}
 
 
 @pytest.mark.parametrize(
