@@ -91,6 +91,7 @@ def test_a_changed_moment_or_schedule_is_a_difference(tmp_path):
     common["opt_param_scheduler"]["num_steps"] = 0
     torch.save(common, path)
     files = json.loads((edited / "streamconv.json").read_text())["files"]
+    (edited / "streamconv.json").unlink()
     file, tensor = next((f, t) for f in files for t in f["tensors"] if "exp_avg_sq.embedding" in t["name"])
     with open(edited / file["path"], "r+b") as stream:
         stream.seek(tensor["offset"])

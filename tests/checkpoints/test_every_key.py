@@ -50,7 +50,8 @@ OTHER_VALUES = {
 # What must change with a key, for transformers to build the model. An Ellipsis removes one that it derives.
 SLIDING = {"use_sliding_window": True, "sliding_window": 3}
 GOES_WITH = {
-    **{key: {"layer_types": ...} for key in ("num_hidden_layers", "use_sliding_window")},
+    "num_hidden_layers": {"layer_types": ...},
+    "use_sliding_window": {"layer_types": ..., "sliding_window": 3},
     "max_window_layers": SLIDING | {"layer_types": ...},
     "layer_types": SLIDING,
     "qk_rope_head_dim": {"head_dim": ..., "qk_head_dim": ...},
@@ -125,7 +126,8 @@ def flips(family):
     for second, first in second_names.items():
         without = {key: value for key, value in config.items() if key not in (first, second)}
         yield second, [without | {second: value} for value in other_values(first, config[first])]
-    yield "is_causal", [config | {"is_causal": False}]
+    if family != "mpt":  # transformers' class for it does not run so
+        yield "is_causal", [config | {"is_causal": False}]
 
 
 def saved_model(config, name, folder):
