@@ -77,10 +77,11 @@ def _convert(job: Job, checkpoint: Checkpoint, progress: Progress | None) -> Res
         if job.dry_run:
             running.rehearse(destination, planned.plan)
             return result
-    plan, advice, dropped = planned.plan, planned.written.advice, planned.dropped
+    plan, advice = planned.plan, planned.written.advice
+    record = replace(destination.wanted, dropped=planned.dropped, left_files=planned.left.lasting)
     del planned  # with many tensors, the source's Model takes as much memory as the Plan
     with system_errors(UnfinishedError):
-        work = running.carry_out(destination, plan, dropped, progress)
+        work = running.carry_out(destination, plan, record, progress)
     return replace(result, status="converted", advice=advice.replace("{DST}", work.output), **asdict(work))
 
 

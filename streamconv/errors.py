@@ -39,9 +39,9 @@ class UnfinishedError(FailedError):
     """Storage or workers failed. What was done is kept, and the same job resumes from there."""
 
 
-def some(names: Sequence[str]) -> str:
+def some(names: Sequence[str], most: int = 3) -> str:
     """The first few names and a count of the rest, for a message."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def cause_of(error: Exception) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.errors import RefusedError
 from streamconv.storage import File
@@ -29,7 +30,8 @@ class FileRecord(Struct, frozen=True):
 class Manifest(Struct, frozen=True, kw_only=True):
     """The record of an output: its job, its source, and the checksums of its files.
 
-    `job` has the options that shape the output. `dropped` says why each source tensor, or a part, was left.
+    `job` has the options that shape the output. `dropped` says why each source tensor, or a part, was left, and
+    `left_files` why each other file or folder of the source was. Those are no part of the job's identity.
     """
 
     manifest_version: int = VERSION
@@ -39,6 +41,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source_files: tuple[File, ...]
     iteration: int | None
     dropped: dict[str, str]
+    left_files: dict[str, str] = {}
     checked_finite: bool = False
     entry: str
     files: tuple[FileRecord, ...]
@@ -47,6 +50,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
     def is_of_same_job(self, other: "Manifest") -> bool:
+        """Whether `other` has this job and source.
+
+        Another release may have consulted fewer side files. Its output's bytes are derived again in any case.
+        """
+        if self.streamconv_version != other.streamconv_version and set(self.source_files) <= set(other.source_files):
+            return replace(self, source_files=other.source_files).identity == other.identity
         return self.identity == other.identity
 
     @property

@@ -85,6 +85,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     download: int
     checks: int
     dropped: dict[str, str]
+    left_files: dict[str, str]
     notes: tuple[str, ...]
 
     @staticmethod
@@ -106,6 +107,7 @@ class Summary(Struct, frozen=True, kw_only=True):
             download=sum(file.size for file in remote),
             checks=len(plan.checks),
             dropped=planned.dropped,
+            left_files=planned.left.reasons,
             notes=planned.notes,
         )
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
+from typing import Literal
 
 from msgspec import Struct
 
@@ -12,36 +12,44 @@ from streamconv.job import Job
 from streamconv.storage import File, Folder
 
 CONFIG = "config.json"
-TOKENIZERS = ("tokenizer.json", "*.model", "*.model.v*", "vocab.*", "*.tiktoken", "tekken.json", "*.spm")
-# The files that are copied with the weights. It is an allowlist, so that nothing private is copied by chance.
-COMPANIONS = (
-    *TOKENIZERS,
-    *("config.json", "*_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json"),
-    *("chat_template.*", "*.jinja", "*.codes", "LICENSE*", "NOTICE*"),
-)
-TEMPLATES = "additional_chat_templates"
+
+
+class Tokenizer(Struct, frozen=True):
+    """The files of one tokenizer, with its chat templates. `option` named its folder, unless it is the source's own."""
+
+    folder: Folder
+    files: dict[str, File]
+    option: Literal["", "--tokenizer", "--hf-config"] = ""
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
     """The files of a source checkpoint, and its format.
 
-    A job reads these files and no others, so they are the source's identity.
-
-    `named` is the file that the user pointed to, if any. `beside` may hold a config, a tokenizer and remote code.
-    `tracked` is the iteration that the run's tracker names.
+    `named` is the file that the user pointed to, if any. `tracked` is the iteration that the run's tracker names.
     """
 
     format: str
     url: str
     files: dict[str, File]
-    beside: dict[str, File]
+    folders: tuple[Folder, ...]  # the folder of the weights, and then that of their run if there is one
     named: str = ""
+    chosen: str = ""  # the weights that the config names
     iteration: int | None = None
     tracked: int | None = None
+    beside: dict[str, File] = {}  # the config, tokenizer and remote code that travel, by their paths in the output
+    copies: dict[str, File] = {}  # what --copy matches
+    tokenizers: tuple[Tokenizer, ...] = ()  # the first is the one that travels
+    consulted: tuple[File, ...] = ()  # all that `beside` was chosen from
 
     @property
     def identity(self) -> tuple[File, ...]:
-        return tuple(dict.fromkeys((*self.files.values(), *self.beside.values())))
+        """The files that decide the output's bytes."""
+        files = (*self.files.values(), *self.consulted, *self.beside.values(), *self.copies.values())
+        return tuple(dict.fromkeys(files))
+
+    @property
+    def is_run(self) -> bool:
+        return self.format.startswith("megatron")
 
 
 def in_one_folder(format: str, endings: tuple[str, ...], folder: Folder, named: str, job: Job) -> Checkpoint | None:
@@ -56,22 +64,11 @@ def of_files(format: str, endings: tuple[str, ...], folder: Folder, named: str, 
         raise RefusedError("--iteration means nothing for a source that is not a Megatron run. Leave it out.")
     files = {name: file for name, file in folder.files.items() if name.endswith(endings) or name == named}
     for index in [file for name, file in files.items() if name.endswith(".index.json")]:
-        files |= _mentioned_in(index, {name: file for name, file in folder.files.items() if name not in files})
-    return Checkpoint(format=format, url=folder.url, files=files, beside=companions_in(folder), named=named)
+        files |= mentioned_in(index, {name: file for name, file in folder.files.items() if name not in files})
+    return Checkpoint(format=format, url=folder.url, files=files, folders=(folder,), named=named)
 
 
-def companions_in(folder: Folder) -> dict[str, File]:
-    files = {name: file for name, file in folder.files.items() if matches(name, (*COMPANIONS, "*.py"))}
-    if TEMPLATES in folder.folders:
-        files |= {f"{TEMPLATES}/{name}": file for name, file in folder.child(TEMPLATES).files.items()}
-    return files
-
-
-def matches(name: str, globs: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
-
-
-def _mentioned_in(index: File, files: Mapping[str, File]) -> dict[str, File]:
+def mentioned_in(index: File, files: Mapping[str, File]) -> dict[str, File]:
     """Those of `files` whose names occur in the shard index, which may give its shards any names."""
     text = index.read().decode(errors="replace") if files and index.size <= LARGEST_HEADER else ""
     return {

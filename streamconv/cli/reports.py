@@ -129,6 +129,10 @@ def _remarks(summary: Summary) -> Iterator[str]:
     for name, reason in summary.dropped.items():
         by_reason[re.sub(r"(?<=^the same bytes as ).*", "another tensor", reason)].append(name)
     yield from (_row("left", f"{some(names)}: {reason}") for reason, names in by_reason.items())
+    files = defaultdict(list)
+    for name, reason in summary.left_files.items():
+        files[reason].append(name)
+    yield from (_row("left", f"{some(names, MOST_FILES)}: {reason}") for reason, names in files.items())
     yield from (_row("note", note) for note in summary.notes)
 
 

@@ -21,6 +21,12 @@ def read_json(file: File) -> dict[str, Any]:
         return parse_json(file.read())
 
 
+def read_json_list(file: File) -> list[Any]:
+    with parsing(file, "JSON file"):
+        require_at_most(file.size, LARGEST_HEADER, "bytes")
+        return list(parse_json(b'{"items":%b}' % file.read())["items"])
+
+
 def read_yaml(file: File) -> dict[str, Any]:
     import yaml
 

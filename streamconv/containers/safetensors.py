@@ -18,6 +18,11 @@ DTYPES = dict(DType.__members__)
 
 def index(file: File) -> dict[str, Tensor]:
     """The tensors in the order of their bytes."""
+    return read(file)[0]
+
+
+def read(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors in the order of their bytes, and the file's `__metadata__`."""
     with parsing(file, "safetensors file"):
         length = int.from_bytes(file.read(0, 8), "little")
         require_at_most(length, LARGEST_HEADER, "bytes of header")
@@ -26,7 +31,11 @@ def index(file: File) -> dict[str, Tensor]:
         text = file.read(8, 8 + length)
         require_at_most(text.count(b"data_offsets"), MOST_TENSORS, "tensors")
         header = parse_json(text)
-        header.pop("__metadata__", None)
+        stated = header.pop("__metadata__", None)
+        metadata = {
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in (stated.items() if isinstance(stated, dict) else ())
+        }
         tensors: dict[str, Tensor] = {}
         position = start = 8 + length
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -41,7 +50,7 @@ def index(file: File) -> dict[str, Tensor]:
             position += size
         if position != file.size:
             raise ValueError(f"it has {file.size:,} bytes, and its header describes {position:,}")
-    return tensors
+    return tensors, metadata
 
 
 @functools.lru_cache(4096, typed=True)
@@ -53,9 +62,9 @@ def _entry_layout(dtype_name: str, *sizes: object) -> tuple[Shape, DType, Shape,
     return shape, dtype, row_major(shape), prod(shape) * dtype.size
 
 
-def lay_out(tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
+def lay_out(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> tuple[Extent, ...]:
     widest_first = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)  # this order keeps each aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     position = 0
     for name, tensor in widest_first:
         shape = (*tensor.shape[:-1], tensor.shape[-1] * 2) if tensor.dtype is DType.F4 else tensor.shape

@@ -31,6 +31,7 @@ class Inventory:
 
     def __init__(self, drop: Iterable[str], refuse: Callable[[str], None]) -> None:
         self.drop, self.refuse = dict.fromkeys(drop, False), refuse  # whether each glob has matched
+        self.file_globs: set[str] = set()  # those that may name side files, and are checked with those
         self.unclaimed: dict[str, Tensor | Encoded] = {}
         self.stored_names: dict[str, str] = {}
         self.entered: set[str] = set()  # the stored names of those that have elements
@@ -153,7 +154,7 @@ class Inventory:
                 f"If the model does not need {'them' if len(names) > 1 else 'it'}, say so with --drop GLOB."
             )
         if not self.is_incomplete:
-            for glob in (glob for glob, matched in self.drop.items() if not matched):
+            for glob in (glob for glob, matched in self.drop.items() if not matched and glob not in self.file_globs):
                 self.refuse(f"--drop {glob} matches no tensor. `streamconv inspect --tensors` lists their names.")
         self.unclaimed, self._missing, self._misshapen = {}, [], []
 

@@ -15,6 +15,7 @@ class Ledger:
         self.notes: list[str] = []
         self.problems: list[str] = []
         self.inventory = Inventory(drop, self.refuse)
+        self.files_read: dict[str, dict[str, str]] = {}  # the URLs of hf weights, each with its `__metadata__`
         self.ignored = IgnoredSettings(ignore_setting)
 
     def refuse(self, problem: str) -> None:

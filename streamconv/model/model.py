@@ -33,6 +33,8 @@ class Model(Struct, frozen=True, kw_only=True):
     dialect: Dialect | None = None  # how the source spells its settings, for messages
     unknown: dict[str, Any] = {}  # the source's settings that may change the logits, and that no field holds
     files: dict[str, Tensor] = {}  # the tokenizer and the like, which are copied with the weights
+    metadata: dict[str, str] = {}  # safetensors' `__metadata__`
+    token_ids: dict[str, int] = {}  # the tokenizer's, for a config that is yet to be made
     layout: dict[str, Any] = {}  # the source's, by the names of the options
     native: object = None  # what only the source's own kind of format can use
     states: dict[str, dict[Role, Tensor]] = {}  # optimizer state: more tensors of the same shapes

@@ -10,6 +10,8 @@ from streamconv.checkpoints.catalogue import FORMATS
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Format, Needs, Written
 from streamconv.checkpoints.hf.family_checks import naming_mistakes
+from streamconv.checkpoints.side_files.account import FileAccount, Left
+from streamconv.checkpoints.tokens import with_tokenizer
 from streamconv.errors import RefusedError, some
 from streamconv.families import FAMILIES
 from streamconv.job import LAYOUT, OPTIONS, Job, flag, suggestion
@@ -34,6 +36,7 @@ class Planned(Struct, frozen=True):
     written: Written
     dropped: dict[str, str]
     notes: tuple[str, ...]
+    left: Left
 
 
 def target_of(job: Job) -> Format:
@@ -80,17 +83,20 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     """
     target, ledger = target_of(job), Ledger(job.drop, job.ignore_setting)
     ledger.problems += [*problems, *_inapplicable_options(job, target)]
+    files = FileAccount(checkpoint, job, ledger)
     source = read(job, checkpoint, target.needs, ledger)
     with ledger.gathering(), naming_mistakes(job):
         _require_offered(source, target)
-        written = target.write(_transformed(source, job, ledger), job, ledger)
+        model = files.with_files(_transformed(source, job, ledger), target.name == checkpoint.format == "hf")
+        written = target.write(with_tokenizer(model, checkpoint, job, target.needs, ledger), job, ledger)
+        left = files.close([file.path for file in written.files])
     ledger.stop_if_refused()
     inventory = ledger.inventory
     plan = Plan(tuple(written.files), () if job.config_only else tuple(inventory.checks), written.entry)
     unplaced = inventory.entered - inventory.dropped.keys() - {view.origin for view in plan.stored_views()}
     if unplaced and not job.config_only:
         raise RefusedError(f"{job.to} has no place for {some(sorted(unplaced))}. Name them with --drop to go on.")
-    return Planned(plan, source, written, inventory.dropped, ledger.all_notes())
+    return Planned(plan, source, written, inventory.dropped, ledger.all_notes(), left)
 
 
 def _inapplicable_options(job: Job, target: Format) -> list[str]:

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from streamconv import manifest as manifests
 from streamconv.manifest import Manifest
-from streamconv.publishing.strays import misleading
 from streamconv.storage.mounts import HOUSEKEEPING
 from streamconv.storage.volumes import Volume
+from streamconv.strays import misleading
 
 WORK = ".streamconv"
 INDEX, LATEST = "streamconv-versions.json", "latest"

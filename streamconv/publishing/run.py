@@ -65,12 +65,14 @@ def tidy(destination: Destination, output: Output) -> tuple[tuple[str, ...], boo
         # This release has derived the same bytes. Recording its version spares the next run that work.
         with only_warning(f"{output.url}/{NAME} was not updated"), _leased(destination):
             if Output.at(destination.volume, output.url).manifest == output.manifest:
-                manifest = replace(output.manifest, streamconv_version=__version__)
+                sources = destination.wanted.source_files
+                manifest = replace(output.manifest, streamconv_version=__version__, source_files=sources)
                 destination.volume.put(f"{output.url}/{NAME}", manifest.encode(), destination.work)
     return pruned, is_backfill
 
 
-def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], progress: Progress | None) -> Work:
+def carry_out(destination: Destination, plan: Plan, record: Manifest, progress: Progress | None) -> Work:
+    """Writes and publishes the plan. `record` is its manifest, as yet without the files."""
     destination.require_room(plan.size)
     with _leased(destination) as lease, open_engine(destination.job) as engine:
         output = destination.survey()
@@ -79,7 +81,7 @@ def carry_out(destination: Destination, plan: Plan, dropped: dict[str, str], pro
         try:
             writing.write_all(replaces=bool(output.own))
             records = file_records(plan, stage.tasks, stage.done)
-            manifest = replace(destination.wanted, dropped=dropped, entry=plan.entry, files=records)
+            manifest = replace(record, entry=plan.entry, files=records)
             if destination.job.verify:
                 writing.verify(manifest)
         except BaseException as error:

@@ -14,8 +14,8 @@ from streamconv.execution.engines import Engine
 from streamconv.manifest import NAME, FileRecord, Manifest, decode
 from streamconv.plans import OutputFile, Plan
 from streamconv.publishing.outputs import INDEX, LATEST
-from streamconv.publishing.strays import TEMPLATES, misleading
 from streamconv.storage import File, Folder, local, ulimits
+from streamconv.strays import TEMPLATES, misleading
 from streamconv.tensors import whole_file
 from streamconv.version import __version__
 

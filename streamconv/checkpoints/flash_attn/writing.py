@@ -59,7 +59,7 @@ RULES = (
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
-    tp, multiple, source = job.tp or 1, job.vocab_multiple or 1, model.config or {}
+    tp, multiple, source = job.tp or 1, job.vocab_multiple or 1, model.config or model.token_ids
     with ledger.gathering():
         require_expressible(model.arch, model.dialect, FLASH, "flash-attn")
     rows = model.arch.vocab + -model.arch.vocab % multiple
@@ -78,7 +78,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     if job.config_only:
         files = []
     elif tp == 1:
-        files = shard_files(ranks[0], job.max_shard_size)
+        files = shard_files(ranks[0], job.max_shard_size, model)
     else:
         files = [
             OutputFile(f"rank_{n:02d}.safetensors", safetensors.lay_out(held), "ranks") for n, held in enumerate(ranks)

@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from streamconv.checkpoints.checkpoint import Checkpoint
@@ -21,10 +23,13 @@ WRAPPING_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
 def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
-    name = checkpoint.named or _choose(checkpoint)
+    name = checkpoint.named or checkpoint.chosen or _choose(checkpoint)
+    if name not in SINGLE_FILES or checkpoint.named or "_rank_" in checkpoint.url:
+        _require_whole(checkpoint, name)
     if not name.endswith(INDEX):
         return state_dict(checkpoint.files[name], ledger)
     listed = _weight_map(checkpoint.files[name])
+    ledger.files_read[checkpoint.files[name].url] = {}
 
     def read(shard: str) -> dict[str, Tensor]:
         held: dict[str, Tensor] = {}
@@ -56,7 +61,9 @@ def index(checkpoint: Checkpoint, ledger: Ledger) -> dict[str, Tensor]:
 
 def state_dict(file: File, ledger: Ledger) -> dict[str, Tensor]:
     if ".safetensors" in file.name or (not file.name.endswith((".bin", ".pt", ".pth")) and file.read(8, 9) == b"{"):
-        return safetensors.index(file)
+        found, ledger.files_read[file.url] = safetensors.read(file)
+        return found
+    ledger.files_read[file.url] = {}
     tree: Any = torch_save.load(file)
     while isinstance(tree, dict) and (key := next((k for k in WRAPPING_KEYS if isinstance(tree.get(k), dict)), None)):
         if beside := [str(other) for other in tree if other != key]:
@@ -88,13 +95,46 @@ def _choose(checkpoint: Checkpoint) -> str:
                 return name
     for ending in INDEX, ".safetensors", ".bin":
         if names := [name for name in files if name.endswith(ending) and name != "training_args.bin"]:
-            if len(names) > 1 or re.search(r"\d-of-0*([2-9]|[1-9]\d)", names[0]):
-                raise RefusedError(
-                    f"{checkpoint.url} has {some(names)} and no {SINGLE_FILES[0] + INDEX}. "
-                    "Download the index too, or give the path of one file as SRC."
-                )
-            return names[0]
+            return _only(checkpoint, names)
     raise RefusedError(f"{checkpoint.url} holds no weights. Download them too.")
+
+
+def _only(checkpoint: Checkpoint, names: list[str]) -> str:
+    """The one file of weights that has no usual name."""
+    from streamconv.checkpoints.hf import slices
+
+    slices.refuse_folder(checkpoint.folders[0], names)
+    if any(map(slices.is_shard, names)):
+        raise RefusedError(
+            f"{checkpoint.url} has {some(names)} and no {SINGLE_FILES[0] + INDEX}. "
+            "Download or copy the index too: no shard is a model by itself."
+        )
+    if len(names) > 1:
+        raise RefusedError(
+            f"{checkpoint.url} has {some(names)} and no {SINGLE_FILES[0] + INDEX}. If they are parts of one model, "
+            "download the index too. If one is a whole model, give its path as SRC."
+        )
+    return names[0]
+
+
+def _require_whole(checkpoint: Checkpoint, name: str) -> None:
+    """Refuses a file that is a shard of a model, or one rank's part of it."""
+    if name.endswith(INDEX) and "_rank_" not in checkpoint.url:
+        return
+    from streamconv.checkpoints.hf import slices
+
+    for other, file in checkpoint.files.items():
+        listed: Collection[str] = ()
+        if other.endswith(INDEX):
+            with suppress(RefusedError):  # the job does not depend on another index
+                listed = _weight_map(file)
+        if name in listed and len(listed) > 1:
+            raise RefusedError(f"{name} is one of the {len(listed)} shards of a model. Give {file.url} as SRC.")
+    slices.refuse_file(checkpoint.folders[0], name)
+    if slices.is_shard(name):
+        raise RefusedError(
+            f"{name} is one shard of a model. Put all of them in one folder with their index, and give that as SRC."
+        )
 
 
 def _weight_map(file: File) -> dict[str, set[str]]:

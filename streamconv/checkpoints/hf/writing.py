@@ -36,20 +36,20 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     else:
         tensors, config = _named(model, job, ledger)
         config = config if job.config_only else with_dtype(config, model.dtype)
-    shards = [] if job.config_only else shard_files(tensors, job.max_shard_size)
+    shards = [] if job.config_only else shard_files(tensors, job.max_shard_size, model)
     if config is None and job.config_only:
         raise RefusedError(f"--config-only needs a {CONFIG}, and the source has none. Give --hf-config.")
     if config is None:
         ledger.notes.append(f"The source has no {CONFIG}, so the output has none. --hf-config adds one.")
     if not companions.has_tokenizer(model) and not job.config_only:
-        ledger.notes.append("The source has no tokenizer, so the output has none. --hf-config adds one.")
+        ledger.notes.append("The source has no tokenizer, so the output has none. --tokenizer adds one.")
     files = [*shards, *companions.output_files(model, config)]
     entry = CONFIG if config is not None else shards[-1].path
     return Written(files, entry, {"shards": sum(file.path != INDEX for file in shards)})
 
 
-def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFile]:
-    """The shards, and then their index if there are several. A tensor above the limit has a shard to itself."""
+def shard_files(tensors: dict[str, Tensor], limit: int | None, model: Model) -> list[OutputFile]:
+    """The shards, and then their index if one is needed. A tensor above the limit has a shard to itself."""
     total = sum(tensor.nbytes for tensor in tensors.values())
     enough = total / FEWEST_SHARDS if limit is None and total > LARGEST_SINGLE_FILE else math.inf
     shards: list[dict[str, Tensor]] = [{}]
@@ -60,21 +60,26 @@ def shard_files(tensors: dict[str, Tensor], limit: int | None) -> list[OutputFil
             size = 0
         shards[-1][name] = tensor
         size += tensor.nbytes
-    if len(shards) == 1:
-        return [OutputFile(SINGLE, safetensors.lay_out(tensors))]
     paths = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    if len(shards) == 1:
+        paths = [SINGLE]
+    files = [
+        OutputFile(path, safetensors.lay_out(shard, model.metadata)) for path, shard in zip(paths, shards, strict=True)
+    ]
+    # Without an index, vLLM loads every safetensors file of the folder, and so a copied one too.
+    if len(shards) == 1 and not any(path.endswith(".safetensors") and "/" not in path for path in model.files):
+        return files
     index = {
         "metadata": {"total_size": total},
         "weight_map": {name: path for path, shard in zip(paths, shards, strict=True) for name in shard},
     }
-    files = [OutputFile(path, safetensors.lay_out(shard)) for path, shard in zip(paths, shards, strict=True)]
     return [*files, OutputFile.of(INDEX, json_bytes(index))]
 
 
 def _named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if model.config is None:
         family = family_choice.of_architecture(model.arch, model.dialect, job, ledger)
-        config = family.config(model.arch)
+        config = family.config(model.arch) | model.token_ids
     else:
         family, config = family_choice.required(model.config, job), model.config
     family_checks.require_known_roles(family, model.arch)

@@ -58,7 +58,9 @@ def described(
         args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
         spelt[next(iter(spelt))] = args
     stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))
-    tokens = vocabulary.of_run(args, stated if type(stated) is int else None, vocab_rows, checkpoint, job, ledger)
+    tokens = vocabulary.of_run(
+        args, stated if type(stated) is int else None, vocab_rows, checkpoint, job, needs, ledger
+    )
     readings: dict[str, Architecture] = {}
     unknown_args: Args = {}
     for where, given in spelt.items():

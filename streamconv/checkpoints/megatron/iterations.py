@@ -3,13 +3,14 @@
 import re
 from contextlib import suppress
 
-from streamconv.checkpoints.checkpoint import Checkpoint, companions_in
+from streamconv.checkpoints.checkpoint import Checkpoint
+from streamconv.checkpoints.side_files.layout_files import TRACKER
 from streamconv.containers.damage import parsing
 from streamconv.errors import RefusedError, StreamconvError, some
 from streamconv.job import Job
 from streamconv.storage import Folder
 
-TRACKER = "latest_checkpointed_iteration.txt"
+__all__ = ["TRACKER", "detect"]
 
 
 def detect(folder: Folder, named: str, job: Job) -> Checkpoint | None:
@@ -37,12 +38,11 @@ def detect(folder: Folder, named: str, job: Job) -> Checkpoint | None:
         with suppress(StreamconvError):  # the job does not depend on it, and the trainer may be writing it
             tracked = _tracked(root)
     files = folder.walk()
-    tokenizer = {path.removeprefix("tokenizer/"): file for path, file in files.items() if path.startswith("tokenizer/")}
     return Checkpoint(
         format="megatron-dist" if "metadata.json" in files else "megatron",
         url=folder.url,
         files=files,
-        beside=companions_in(Folder(folder.url, tokenizer, ())) | companions_in(root),
+        folders=(folder,) if root is folder else (folder, root),
         iteration=iteration,
         tracked=tracked,
     )

@@ -3,7 +3,7 @@
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import training
+from streamconv.checkpoints.megatron import training, vocabulary
 from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
@@ -36,14 +36,15 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     if any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     found = described(args, opaque_args(saved.common), saved.vocab_rows, checkpoint, job, needs, ledger)
-    args, knows_vocab = found.args, found.knows_vocab
+    args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
     arch, layout, tensors = saved.weights(found.architecture, args)
     ledger.inventory.close("the model in the args")
     if isinstance(saved, DistFiles) and not ledger.problems:
         training.require_one_save(saved, arch, layout, tensors, ledger)
     if job.extra_vocab and not knows_vocab:
         ledger.refuse(
-            "--extra-vocab must know where the tokens end, and the args have no vocab_size. Give --hf-config."
+            "--extra-vocab must know where the tokens end, and the run does not say. "
+            "Give --hf-config, or --set vocab_size=N."
         )
     if args.get("moe_expert_capacity_factor") and needs.training_state == "left":
         ledger.notes.append("The run dropped tokens beyond moe_expert_capacity_factor. Outside Megatron none are.")

@@ -1,0 +1,1 @@
+"""The files beside the weights: which of them travel, from where, and the account of the rest."""
