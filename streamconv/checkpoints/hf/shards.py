@@ -19,6 +19,7 @@ from streamconv.tensors import Tensor, View
 # In the order that transformers prefers them.
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX = ".index.json"
+ACCESSORIES = ("value_head", "v_head", "mm_projector", "adapter_model", "optimizer", "scheduler")
 WRAPPING_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
@@ -109,6 +110,8 @@ def _only(checkpoint: Checkpoint, names: list[str]) -> str:
             f"{checkpoint.url} has {some(names)} and no {SINGLE_FILES[0] + INDEX}. "
             "Download or copy the index too: no shard is a model by itself."
         )
+    if len(names) == 1 and names[0].startswith(ACCESSORIES):
+        raise RefusedError(f"{checkpoint.url} has {names[0]}, and not the model's own weights. Download them too.")
     if len(names) > 1:
         raise RefusedError(
             f"{checkpoint.url} has {some(names)} and no {SINGLE_FILES[0] + INDEX}. If they are parts of one model, "

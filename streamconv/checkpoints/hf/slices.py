@@ -57,6 +57,6 @@ def _way_on(folder: Folder, name: str, siblings: Collection[str]) -> str:
         return ""
     series = re.sub(RANK_NUMBER, r"\1#", name)
     has_peers = any(other != name and re.sub(RANK_NUMBER, r"\1#", other) == series for other in siblings)
-    if has_peers or any(numbers):
+    if has_peers or (any(numbers) and "lora" not in name.lower()):  # a merged model may be named for its LoRA's rank
         return f"{MERGE} If it is a whole model, give it a name without that number."
     return ""

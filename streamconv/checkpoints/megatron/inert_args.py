@@ -126,7 +126,8 @@ INERT: frozenset[str] = frozenset(
     muon_nesterov muon_ns_batch_size muon_num_ns_steps muon_scalar_optimizer muon_scale_mode muon_split_mla_qkv
     muon_split_qkv muon_split_qkv_per_head muon_tp_mode muon_use_syrk mup_attn_scale_power mup_embedding_mult
     mup_output_mult mup_width_mult nccl_all_reduce_for_prefill nccl_ub no_persist_layer_norm no_save_optim no_save_rng
-    non_persistent_local_ckpt_algo null_tokenizer_pad_id num_channels num_classes num_dataset_builder_threads
+    non_persistent_local_ckpt_algo null_tokenizer_eod_id
+    null_tokenizer_pad_id num_channels num_classes num_dataset_builder_threads
     num_distributed_optimizer_instances num_layers_at_end_in_bf16 num_layers_at_start_in_bf16 num_speculative_tokens
     num_virtual_stages_per_pipeline_rank num_workers nvtx_ranges offload_modules offset_sampling_seed_by_dp_rank
     one_logger_async one_logger_project optimizer optimizer_cpu_offload optimizer_cuda_graph optimizer_offload_fraction
@@ -156,7 +157,7 @@ INERT: frozenset[str] = frozenset(
     tensor_model_parallel_size tensor_parallel_num_sequence_shards tensor_parallel_num_weight_shards
     tensorboard_log_interval tensorboard_queue_size test_mode tiktoken_num_special_tokens timing_log_level
     timing_log_option tokenizer_hf_no_include_special_tokens tokenizer_hf_no_use_fast
-    tokenizer_sentencepiece_ignore_extra_whitespaces tokenizer_sentencepiece_legacy tokenizer_type
+    tokenizer_sentencepiece_ignore_extra_whitespaces tokenizer_sentencepiece_legacy tokenizer_type tokenizer_model
     torch_fsdp2_reshard_after_forward tp_comm_atomic_ag tp_comm_atomic_rs tp_comm_bootstrap_backend tp_comm_bulk_dgrad
     tp_comm_bulk_wgrad tp_comm_overlap tp_comm_overlap_ag tp_comm_overlap_disable_fc1 tp_comm_overlap_disable_qkv
     tp_comm_overlap_rs tp_comm_overlap_rs_dgrad tp_comm_split_ag tp_comm_split_rs tp_only_amax_red train_full_dataset

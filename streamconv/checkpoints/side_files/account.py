@@ -1,6 +1,6 @@
 """The account of the source's files: each is read, travels, or is left for a reason."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
@@ -71,11 +71,12 @@ class FileAccount:
         if self.ledger.inventory.is_incomplete:  # which files hold the model is not known
             return Left()
         paths = set(written)
-        carried = {path: file for path, file in (self.checkpoint.beside | self.copies).items() if path in paths}
-        urls = {file.url for file in (*carried.values(), *filter(None, [self.checkpoint.beside.get(CONFIG)]))}
+        carried = [file for path, file in (self.checkpoint.beside | self.copies).items() if path in paths]
+        config, chosen = self.checkpoint.beside.get(CONFIG), self.checkpoint.files.get(self.checkpoint.chosen)
+        urls = {file.url for file in (*carried, config, chosen) if file}
         rest = {
             path: file
-            for path, file in _opened(self.entries, self.checkpoint, carried).items()
+            for path, file in _opened(self.entries, self.checkpoint, urls).items()
             if not (file and (file.url in urls or self._is_read(file)))
         }
         left = self._left(rest) if rest else Left()
@@ -160,10 +161,10 @@ def _entries(checkpoint: Checkpoint) -> dict[str, File | None]:
 
 
 def _opened(
-    entries: Mapping[str, File | None], checkpoint: Checkpoint, carried: Mapping[str, File]
+    entries: Mapping[str, File | None], checkpoint: Checkpoint, used: Collection[str]
 ) -> dict[str, File | None]:
-    """The entries, with each folder from which something travels replaced by what it holds."""
-    holders = {file.url[: at + 1] for file in carried.values() for at, sign in enumerate(file.url) if sign == "/"}
+    """The entries, with each folder that has one of the `used` URLs replaced by what it holds."""
+    holders = {url[: at + 1] for url in used for at, sign in enumerate(url) if sign == "/"}
     opened = dict(entries)
     waiting = [(f"{name}/", folder, name) for folder in checkpoint.folders for name in folder.folders]
     while waiting:

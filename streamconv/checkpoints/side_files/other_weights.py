@@ -21,10 +21,11 @@ def among(
     rest: Mapping[str, File | None], checkpoint: Checkpoint, is_one_file: bool, copied: Collection[str]
 ) -> list[str]:
     """Those of the files and folders that the model may need. `rest` has those that are neither read nor copied."""
+    passed_over = (".", "adapter_model.") if checkpoint.named else (".",)  # to name the weights is to leave an adapter
     unknown = {
         path: file
         for path, file in rest.items()
-        if kinds.kind_of(path) == kinds.OTHER and not path.startswith((".", "adapter_model."))
+        if kinds.kind_of(path) == kinds.OTHER and not path.startswith(passed_over)
     }
     files = {path: file for path, file in unknown.items() if file and _holds_weights(path, checkpoint)}
     if is_one_file:  # the others in its folder may have nothing to do with it
