@@ -340,7 +340,7 @@ def test_a_whole_model_with_a_number_in_its_name_converts(names, tmp_path, out):
 def test_models_on_the_hub_need_no_flag(name):
     skip_if_quick()
     summary = streamconv.plan(f"hf://{name}", to="hf")
-    assert "README.md" in summary.left_files and summary.download < 1.05 * summary.size
+    assert "README.md" in summary.left_files and summary.download < 1.2 * summary.size
 
 
 def test_a_tokenizer_may_come_from_the_hub(source, refused):

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 
@@ -74,6 +75,13 @@ def test_tokens_are_counted_as_transformers_counts_them(files, tmp_path, out):
     assert_has_rows(out, run, len(load_tokenizer(out)))
 
 
+def test_a_unigram_tokenizer_is_counted(tmp_path, out):
+    model = tokenizers.Tokenizer(tokenizers.models.Unigram([(f"w{n}", -1.0) for n in range(107)], 0))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=model).save_pretrained(run := save_run(tmp_path / "run"))
+    streamconv.convert(run, out, to="hf")
+    assert_has_rows(out, run, 107)
+
+
 def test_a_sentencepiece_model_gives_its_size_and_its_end_token(tmp_path, out):
     run = save_run(tmp_path / "run", tokenizer_type="Llama2Tokenizer", tokenizer_model="/data/t.model", vocab_size=32)
     text = [f"word{n} {n * n} token{n % 17}" for n in range(400)]
@@ -122,6 +130,7 @@ def test_a_config_vouches_for_the_tokenizer_that_it_came_with(tmp_path, out):
         ({"extra_vocab_size": 9, "vocab_size": None}, 110),
         (FROM_FILES | {"special_tokens": ["<a>", "w3"]}, 102),
         ({"tokenizer_type": "NullTokenizer"}, 102),
+        ({"tokenizer_type": "NullTokenizer", "should_pad_vocab": True}, 101),
         ({"tokenizer_type": "NullTokenizer", "null_tokenizer_pad_id": -1}, 101),
         ({"tokenizer_type": "NullTokenizer", "null_tokenizer_pad_id": -1, "null_tokenizer_eod_id": 120}, 121),
     ],

@@ -30,7 +30,7 @@ def refuse_file(folder: Folder, name: str) -> None:
 
 def refuse_folder(folder: Folder, names: list[str]) -> None:
     """Refuses a folder in which these files are those of ranks."""
-    weights = [name for name in names if name.endswith(WEIGHTS)]
+    weights = sorted((name for name in names if name.endswith(WEIGHTS)), key=lambda name: "model" not in name)
     for name in weights[:64]:
         if way_on := _way_on(folder, name, folder.files):
             raise RefusedError(f"{folder.url} has {some(weights)}: each holds one rank's part of a model. {way_on}")
@@ -58,5 +58,6 @@ def _way_on(folder: Folder, name: str, siblings: Collection[str]) -> str:
     series = re.sub(RANK_NUMBER, r"\1#", name)
     has_peers = any(other != name and re.sub(RANK_NUMBER, r"\1#", other) == series for other in siblings)
     if has_peers or (any(numbers) and "lora" not in name.lower()):  # a merged model may be named for its LoRA's rank
-        return f"{MERGE} If it is a whole model, give it a name without that number."
+        may_be_whole = not has_peers and not name.startswith("consolidated.")
+        return MERGE + (" If the number in its name is no rank's, rename it." if may_be_whole else "")
     return ""

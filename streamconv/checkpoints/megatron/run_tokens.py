@@ -9,6 +9,8 @@ from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 
 TYPE, END_TOKEN, PAD_TOKEN = "tokenizer_type", "null_tokenizer_eod_id", "null_tokenizer_pad_id"
+# Only a run config has this key. If it is set, vocab_size is the model's own count of its tokens.
+PADS_OWN_SIZE = "should_pad_vocab"
 # Only these take their size from vocab_size. Beside any other tokenizer it may be a dummy.
 SIZED_BY_ARGS = ("NullTokenizer", "NullMultimodalTokenizer", "TikTokenizer")
 # These add tokens to those of their files, and which depends on Megatron's release.
@@ -75,11 +77,13 @@ def _by_files(tokenizer: Tokenizer, stands_for_run: bool, args: Args, checkpoint
 
 def ends_past_its_size(args: Args) -> bool:
     """Whether the run has the NullTokenizer of Megatron before 0.18, whose end token is one more than vocab_size."""
-    return args.get(TYPE) == "NullTokenizer" and END_TOKEN not in args and PAD_TOKEN not in args
+    return args.get(TYPE) == "NullTokenizer" and not args.keys() & {END_TOKEN, PAD_TOKEN, PADS_OWN_SIZE}
 
 
 def names_files(args: Args) -> bool:
-    """Whether the run's tokenizer came from files, which then gave its size."""
+    """Whether the run's tokenizer came from files, which then gave the model its size."""
+    if args.get(PADS_OWN_SIZE):
+        return False
     return args.get(TYPE) not in SIZED_BY_ARGS and bool(args.get("tokenizer_model") or args.get("vocab_file"))
 
 

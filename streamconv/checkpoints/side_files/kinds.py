@@ -33,7 +33,7 @@ def kind_of(name: str) -> str:
     """The reason that the summary gives for leaving it."""
     if is_of_layout(name):
         return LAYOUT
-    if name.startswith(STATE_STARTS):
+    if name.startswith(STATE_STARTS) or name.endswith("_optim_states.pt"):
         return TRAINING_STATE
     if name.startswith(RECORD_STARTS) or name.endswith(RECORD_ENDS):
         return RECORD

@@ -33,7 +33,7 @@ class AddedToken(Struct, gc=False):
 
 
 class _Model(Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]
+    vocab: msgspec.Raw
 
 
 class _Fast(Struct):
@@ -55,14 +55,16 @@ def read(file: File, wanted: Collection[str]) -> Vocabulary:
     """Reads one file. Of one that is not understood, nothing is known."""
     try:
         require_at_most(file.size, 2 * LARGEST_HEADER, "bytes")
-        return _parsed(file.name, file.read().removeprefix(codecs.BOM_UTF8), wanted)
+        return _fast(file, wanted) if file.name == "tokenizer.json" else _parsed(file.name, _data(file), wanted)
     except UNREADABLE:
         return Vocabulary()
 
 
+def _data(file: File) -> bytes:
+    return file.read().removeprefix(codecs.BOM_UTF8)
+
+
 def _parsed(name: str, data: bytes, wanted: Collection[str]) -> Vocabulary:
-    if name == "tokenizer.json":
-        return _fast(msgspec.json.decode(data, type=_Fast), wanted)
     if name == "tekken.json":
         return Vocabulary(msgspec.json.decode(data, type=_Tekken).config.default_vocab_size, is_exact=True)
     if name.endswith(".json"):
@@ -79,8 +81,10 @@ def _of(ids: Mapping[str, int], wanted: Collection[str]) -> Vocabulary:
     return Vocabulary(max(ids.values(), default=-1) + 1, {token: ids[token] for token in wanted if token in ids}, True)
 
 
-def _fast(tokenizer: _Fast, wanted: Collection[str]) -> Vocabulary:
-    vocab = tokenizer.model.vocab
+def _fast(file: File, wanted: Collection[str]) -> Vocabulary:
+    tokenizer = msgspec.json.decode(_data(file), type=_Fast)
+    tokenizer.model.vocab = tokenizer.model.vocab.copy()  # this frees the file's bytes before the tokens are built
+    vocab = msgspec.json.decode(tokenizer.model.vocab, type=dict[str, int] | list[tuple[str, float]])
     ids = vocab if isinstance(vocab, dict) else {piece: n for n, (piece, _) in enumerate(vocab)}
     size = max(len(vocab), max(ids.values(), default=-1) + 1, *(token.id + 1 for token in tokenizer.added_tokens))
     ids.update((token.content, token.id) for token in tokenizer.added_tokens)
