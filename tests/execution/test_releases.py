@@ -71,7 +71,7 @@ def test_it_is_up_to_date_and_is_derived_only_once_to_show_that(name, stored, so
 @pytest.mark.parametrize("name", ["hf", "megatron", "megatron-dist"])
 def test_another_layout_of_the_same_tensors_is_no_damage(name, stored, source, monkeypatch):
     shard_files = writing.shard_files
-    monkeypatch.setattr(writing, "shard_files", lambda tensors, limit, model: shard_files(tensors, limit // 3, model))
+    monkeypatch.setattr(writing, "shard_files", lambda tensors, limit, *_: shard_files(tensors, limit // 3))
     monkeypatch.setattr(zips, "DATA_ALIGNMENT", 256)
     monkeypatch.setattr(dcp_writing, "LARGEST_CHUNK", 500)
     result = streamconv.verify(out := stored(name), source=source)

@@ -78,7 +78,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     if job.config_only:
         files = []
     elif tp == 1:
-        files = shard_files(ranks[0], job.max_shard_size, model)
+        files = shard_files(ranks[0], job.max_shard_size, beside=model.files)
     else:
         files = [
             OutputFile(f"rank_{n:02d}.safetensors", safetensors.lay_out(held), "ranks") for n, held in enumerate(ranks)

@@ -1,6 +1,7 @@
 """From a Model to safetensors shards, their index and a config."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streamconv.checkpoints import companions
@@ -36,7 +37,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     else:
         tensors, config = _named(model, job, ledger)
         config = config if job.config_only else with_dtype(config, model.dtype)
-    shards = [] if job.config_only else shard_files(tensors, job.max_shard_size, model)
+    shards = [] if job.config_only else shard_files(tensors, job.max_shard_size, model.metadata, model.files)
     if config is None and job.config_only:
         raise RefusedError(f"--config-only needs a {CONFIG}, and the source has none. Give --hf-config.")
     if config is None:
@@ -48,8 +49,13 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     return Written(files, entry, {"shards": sum(file.path != INDEX for file in shards)})
 
 
-def shard_files(tensors: dict[str, Tensor], limit: int | None, model: Model) -> list[OutputFile]:
-    """The shards, and then their index if one is needed. A tensor above the limit has a shard to itself."""
+def shard_files(
+    tensors: dict[str, Tensor], limit: int | None, metadata: Mapping[str, str] | None = None, beside: Iterable[str] = ()
+) -> list[OutputFile]:
+    """The shards, and then their index if one is needed. A tensor above the limit has a shard to itself.
+
+    `beside` are the paths of the files that are copied with them.
+    """
     total = sum(tensor.nbytes for tensor in tensors.values())
     enough = total / FEWEST_SHARDS if limit is None and total > LARGEST_SINGLE_FILE else math.inf
     shards: list[dict[str, Tensor]] = [{}]
@@ -63,11 +69,9 @@ def shard_files(tensors: dict[str, Tensor], limit: int | None, model: Model) -> 
     paths = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
     if len(shards) == 1:
         paths = [SINGLE]
-    files = [
-        OutputFile(path, safetensors.lay_out(shard, model.metadata)) for path, shard in zip(paths, shards, strict=True)
-    ]
+    files = [OutputFile(path, safetensors.lay_out(shard, metadata)) for path, shard in zip(paths, shards, strict=True)]
     # Without an index, vLLM loads every safetensors file of the folder, and so a copied one too.
-    if len(shards) == 1 and not any(path.endswith(".safetensors") and "/" not in path for path in model.files):
+    if len(shards) == 1 and not any(path.endswith(".safetensors") and "/" not in path for path in beside):
         return files
     index = {
         "metadata": {"total_size": total},
