@@ -12,9 +12,11 @@ from streamconv.model.roles import Parameter
 from streamconv.model.rules import COLUMNS, ROWS, Rule
 from streamconv.model.settings import Config, Derived, Fields, Key
 
-SWITCH, EPSILON = "multi_latent_attention", "attention_latent_norm_epsilon"
+SWITCH = "multi_latent_attention"
 PLAIN_QUERIES = "streamconv_plain_queries"
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: name for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
+ROPE_ARGS = ("rotary_base", "rope_type", *YARN_ARGS.values())
+# The latent norms of transformers, and of DeepSeek's and Kimi's remote code, have this whatever the config says.
 EPSILON_OF_TRANSFORMERS = 1e-6
 
 
@@ -28,13 +30,25 @@ def _write_qk_norm(is_on: bool, arch: Architecture) -> Args:
     return args | {PLAIN_QUERIES: True} if latent.kv_rank and not latent.q_rank else args
 
 
+def _with_old_yarn_values(args: Config) -> Config:
+    """The args, with the values that YaRN took in the releases of Megatron-LM that had no flags for them.
+
+    Those before 0.14 have use_legacy_models and no rope_type. They scale from max_position_embeddings, and 0.10 has
+    DeepSeek-V2's mscale.
+    """
+    if "use_legacy_models" not in args or "rope_type" in args:
+        return args
+    fixed = {yarn.ORIGINAL_LENGTH: args.get("max_position_embeddings"), "mscale": 0.707, "mscale_all_dim": 0.707}
+    return fixed | {key: args[key] for key in YARN_ARGS.values() if args.get(key) is not None}
+
+
 def _read_rope(args: Config, fields: Fields) -> Rope:
     theta = float(args.get("rotary_base") or 10_000)
-    if (args.get("rotary_scaling_factor") or 1) > 1:
-        if args.get("rope_type") in (None, "yarn"):
-            return yarn.from_args(args, YARN_ARGS, theta)
-        if args.get("mscale_all_dim"):
-            raise ValueError("mscale_all_dim scales the attention without YaRN, which streamconv cannot carry")
+    factor = args.get("rotary_scaling_factor") or 1
+    if factor != 1 and args.get("rope_type") in (None, "yarn"):
+        return yarn.from_args(_with_old_yarn_values(args), YARN_ARGS, theta)
+    if factor > 1 and args.get("mscale_all_dim"):
+        raise ValueError("mscale_all_dim scales the attention of a plain rope_type, which streamconv cannot carry")
     return Rope(theta)
 
 
@@ -68,7 +82,7 @@ class LatentAttention(Block, frozen=True):
             lambda args, fields: "rope",
             lambda kind, arch: {"position_embedding_type": "rope"},
         ),
-        "rope": Derived("rope setting", _read_rope, _write_rope),
+        "rope": Derived("rope setting", _read_rope, _write_rope, ROPE_ARGS),
         "kv_rank": Key("kv_lora_rank", 32, null=0),
         "q_rank": Key("q_lora_rank", 0, null=0),
         "rope_dim": Key("qk_pos_emb_head_dim", 64, null=0),
@@ -76,7 +90,10 @@ class LatentAttention(Block, frozen=True):
     }
     ARGS_OF_ANY_MODEL = {
         "qk_norm": Derived(
-            "qk_layernorm", lambda args, f: bool(args.get("qk_layernorm")) and not f.kv_rank, _write_qk_norm
+            "qk_layernorm",
+            lambda args, fields: bool(args.get("qk_layernorm")) and not fields.kv_rank,
+            _write_qk_norm,
+            keys=(SWITCH, PLAIN_QUERIES),
         )
     }
     BY_LAUNCHER = {PLAIN_QUERIES: "latent attention without a query norm"} | {
@@ -128,13 +145,14 @@ class LatentAttention(Block, frozen=True):
     def is_in_args(cls, args: Config) -> bool:
         return bool(args.get(SWITCH))
 
-    @classmethod
-    def extras(cls, args: Config, fields: Fields) -> Args:
-        return {} if args.get(EPSILON) in (None, fields.norm_eps) else {EPSILON: args[EPSILON]}
-
     def megatron_notes(self, arch: Architecture) -> Iterator[str]:
+        """Yields a note if the epsilon differs. No flag helps: only dsv4_hybrid reads attention_latent_norm_epsilon."""
         if arch.norm_eps != EPSILON_OF_TRANSFORMERS:
             yield (
                 f"Megatron's latent norms use the epsilon {arch.norm_eps:g}; "
-                f"those of transformers use {EPSILON_OF_TRANSFORMERS:g}."
+                f"those of transformers use {EPSILON_OF_TRANSFORMERS:g}. "
+                "Neither has a setting for it, so their logits differ slightly."
             )
+
+    def export_notes(self, arch: Architecture, args: Args) -> Iterator[str]:
+        return self.megatron_notes(arch)

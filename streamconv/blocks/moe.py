@@ -17,6 +17,11 @@ EXPERT_NAMES = {
     "stacked": "mlp.experts.experts.linear_fc#.{param}{expert}",  # in torch_dist, where the number is left empty
 }
 
+# These change the routing and no tensor, each unless it has this value. Forced routing is for benchmarks.
+EXTRAS = {"moe_apply_probs_on_input": False, "moe_router_force_load_balancing": False, "moe_router_force_biased": 0}
+BALANCING = "moe_router_load_balancing_type"
+BALANCING_BY_LOSS = ("none", "aux_loss", "seq_aux_loss", "global_aux_loss")  # the other kinds choose the experts
+
 
 def expert_layers(args: Config, layers: int) -> tuple[int, ...]:
     """The numbers of the layers that have experts, according to Megatron's args."""
@@ -121,8 +126,11 @@ class Moe(Block, frozen=True):
 
     @classmethod
     def extras(cls, args: Config, fields: Fields) -> Args:
-        key = "moe_router_load_balancing_type"
-        return {key: "sinkhorn"} if fields.experts and args.get(key) == "sinkhorn" else {}
+        extras = {key: args[key] for key, usual in EXTRAS.items() if args.get(key) not in (None, usual)}
+        balancing = args.get(BALANCING) or "none"
+        if any(kind not in BALANCING_BY_LOSS for kind in (balancing if isinstance(balancing, list) else [balancing])):
+            extras[BALANCING] = balancing
+        return extras if fields.experts else {}
 
     def launch_args(self, arch: Architecture, args: Args) -> Args:
         return {
@@ -130,3 +138,10 @@ class Moe(Block, frozen=True):
             "moe_router_dtype": args.get("moe_router_dtype", "fp32" if self.router_bias else None),
             "sequence_parallel": args["tensor_model_parallel_size"] > 1 and args["transformer_impl"] != "local",
         }
+
+    def export_notes(self, arch: Architecture, args: Args) -> Iterator[str]:
+        for key in "moe_expert_capacity_factor", "moe_expert_rank_capacity_factor":
+            if args.get(key):
+                yield f"The run dropped tokens beyond {key}. Outside Megatron none are."
+        if args.get("moe_input_jitter_eps"):
+            yield "The run added noise to the router's input (moe_input_jitter_eps). The output adds none."

@@ -112,6 +112,10 @@ class Block(Struct, frozen=True, kw_only=True):
         """What the user of a Megatron output must know."""
         return ()
 
+    def export_notes(self, arch: "Architecture", args: Args) -> Iterable[str]:
+        """What a user must know when the model of a run with these args leaves Megatron."""
+        return ()
+
 
 Kinds = tuple[type[Block], ...]
 

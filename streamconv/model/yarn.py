@@ -13,7 +13,12 @@ MEGATRON_LENGTH = {ORIGINAL_LENGTH: 4096}
 
 
 def from_args(args: Mapping[str, Any], keys: Mapping[str, str], theta: float) -> Rope:
+    """The rope of a model that Megatron builds with YaRN. At factor 1 that is the plain one."""
     given = {name: args[key] for name, key in keys.items() if args.get(key) is not None}
+    if "factor" not in given:
+        raise ValueError(f"{keys['factor']} is missing, and the rope is YaRN")
+    if given["factor"] == 1:
+        return Rope(theta)
     return Rope(theta, "yarn", DEFAULTS | MEGATRON_LENGTH | given)
 
 

@@ -78,6 +78,16 @@ def test_a_config_key_that_changes_the_arithmetic_is_refused(model_type, key, va
         ("mtp_use_repeated_layer", True),
         ("moe_latent_size", 8),
         ("moe_mlp_glu_interleave_size", 2),
+        ("softmax_scale", 0.3),
+        ("final_logit_softcapping", 30.0),
+        ("apply_residual_connection_post_layernorm", True),
+        ("retro_add_retriever", True),
+        ("vision_pretraining", True),
+        ("decoder_num_layers", 2),
+        ("hybrid_attention_ratio", 0.1),
+        ("enable_hyper_connections", True),
+        ("yaml_cfg", "model.yaml"),
+        ("window_size", (4, 2)),
     ],
 )
 def test_an_arg_for_a_layer_that_no_block_knows_is_refused(key, value):
@@ -89,19 +99,19 @@ def test_an_arg_for_a_layer_that_no_block_knows_is_refused(key, value):
     ("key", "value"),
     [
         ("apply_layernorm_1p", True),
-        ("apply_residual_connection_post_layernorm", True),
         ("rotary_percent", 0.5),
         ("rotary_interleaved", True),
         ("no_rope_freq", 4),
-        ("softmax_scale", 0.3),
         ("qk_l2_norm", True),
         ("attn_logit_softcapping", 30.0),
-        ("final_logit_softcapping", 30.0),
+        ("activation_func_tanh_clamp_scale_linear", 2.0),
         ("activation_func_clamp_value", 7.0),
         ("glu_linear_offset", 1.0),
         ("moe_apply_probs_on_input", True),
         ("moe_router_load_balancing_type", "sinkhorn"),
-        ("attention_latent_norm_epsilon", 1e-3),
+        ("moe_router_load_balancing_type", ["sinkhorn"]),
+        ("moe_router_force_biased", -1.0),
+        ("moe_router_force_load_balancing", True),
     ],
 )
 def test_an_arg_that_changes_only_arithmetic_stays_in_megatron_and_fits_no_family(key, value):
@@ -115,6 +125,39 @@ def test_an_arg_that_changes_only_arithmetic_stays_in_megatron_and_fits_no_famil
 def test_yarn_without_an_original_length_has_megatrons(attention):
     rope = from_args(rotary_scaling_factor=4, **attention).rope
     assert rope.scaling["original_max_position_embeddings"] == 4096
+
+
+def test_yarn_without_its_factor_is_not_taken_for_the_plain_rope():
+    with pytest.raises(RefusedError, match="rotary_scaling_factor is missing"):
+        from_args(position_embedding_type="yarn")
+
+
+@pytest.mark.parametrize(
+    ("release", "length", "mscale"),
+    [({}, 64, 0.707), ({"mscale": 1.0}, 64, 1), ({"mscale": 1.0, "rope_type": None}, 4096, 1)],
+    ids=["0.10", "0.11 to 0.13", "0.14"],
+)
+def test_latent_attention_has_the_yarn_of_the_release_that_saved_it(release, length, mscale):
+    scaling = from_args(**LATENT, rotary_scaling_factor=4, use_legacy_models=False, **release).rope.scaling
+    assert (scaling["original_max_position_embeddings"], scaling["mscale"]) == (length, mscale)
+
+
+@pytest.mark.parametrize(
+    ("release", "is_legacy"),
+    [
+        ({}, True),
+        ({"use_mcore_models": False}, True),
+        ({"use_mcore_models": True}, False),
+        ({"deprecated_use_mcore_models": False, "use_legacy_models": True}, True),
+        ({"deprecated_use_mcore_models": False, "use_legacy_models": False}, False),
+        ({"deprecated_use_mcore_models": False}, False),
+    ],
+    ids=str,
+)
+def test_only_the_legacy_model_reads_the_other_gelus(release, is_legacy):
+    assert from_args(**release, onnx_safe=True).activation == ("gelu" if is_legacy else "gelu_tanh")
+    unfused = from_args(**release, openai_gelu=True, bias_gelu_fusion=False)
+    assert unfused.activation == ("gelu_tanh" if is_legacy else "gelu")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +183,9 @@ def test_yarn_without_an_original_length_has_megatrons(attention):
                 {"factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192},
             ),
         ),
+        ({"moe_router_force_load_balancing": True}, "extras", {}),
+        ({"no_rope_freq": [0, 1]}, "extras", {"no_rope_freq": 2}),
+        ({"no_rope_freq": [1, 0]}, "extras", {"no_rope_freq": [1, 0]}),
         ({"num_experts": 4}, "top_k", 2),
         ({"num_experts": 4}, "expert_ffn", 48),
         ({"num_experts": 4}, "normalise_top_k", True),

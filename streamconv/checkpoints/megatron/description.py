@@ -54,7 +54,8 @@ def described(
     spelt = {f"the args in {checkpoint.url}": args} if args or RUN_CONFIG not in checkpoint.files else {}
     knows_length = bool(args.get(LENGTH))
     if RUN_CONFIG in checkpoint.files:
-        spelt[RUN_CONFIG] = from_file = run_config.read(checkpoint.files[RUN_CONFIG], is_vouched_for)
+        from_file = run_config.read(checkpoint.files[RUN_CONFIG], is_vouched_for)
+        spelt[RUN_CONFIG] = args | from_file  # a key that the file lacks, as it does YaRN's, is no disagreement
         args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
         spelt[next(iter(spelt))] = args
     stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))

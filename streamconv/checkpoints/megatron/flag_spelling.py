@@ -13,6 +13,7 @@ SPELT = {
 SWITCHED_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several

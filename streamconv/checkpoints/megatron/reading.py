@@ -45,8 +45,8 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         ledger.refuse(
             "--extra-vocab must know where the tokens end, and the args have no vocab_size. Give --hf-config."
         )
-    if args.get("moe_expert_capacity_factor") and needs.training_state == "left":
-        ledger.notes.append("The run dropped tokens beyond moe_expert_capacity_factor. Outside Megatron none are.")
+    if needs.translates_args:
+        ledger.notes += [note for block in arch.used for note in block.export_notes(arch, args)]
     states: States = {}
     progress = None
     if training.is_wanted(saved, job, needs, ledger) and not ledger.problems:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from streamconv.checkpoints.megatron import trainer_args
-from streamconv.checkpoints.megatron.inert_args import INERT, INERT_PREFIXES
+from streamconv.checkpoints.megatron.inert_args import COPIED, INERT, INERT_PREFIXES
 from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
 from streamconv.families.spellings import width_per_head
 from streamconv.model import yarn
@@ -34,6 +34,8 @@ def dialect_of(args: Config, own_kinds: Kinds) -> Dialect:
 def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     def read_extras(args: Config, fields: Fields) -> Args:
         extras = {key: args[key] for key, usual in EXTRAS.items() if args.get(key) not in (None, usual, ["local"])}
+        if isinstance(pattern := extras.get("no_rope_freq"), list):
+            extras["no_rope_freq"] = _as_period(pattern)
         return extras | {key: value for kind in kinds for key, value in kind.extras(args, fields).items()}
 
     settings: dict[str, Setting] = dict(SHARED)
@@ -42,19 +44,40 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     settings |= {"extras": Derived("settings", read_extras, lambda extras, arch: extras), **DROPOUTS}
     claimed = {setting.name for setting in settings.values() if isinstance(setting, Key | Derived)}
     only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
-    inert, prefixes = INERT | trainer_args.INERT, (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
+    # Megatron saves the args of every block, and reads those of the blocks that the model has.
+    idle = {key for spelt in (SHARED, *(kind.ARGS for kind in kinds)) for key in _keys_of(spelt)}
+    inert = INERT | COPIED | trainer_args.INERT | idle | {OWN_BLOCKS}
+    prefixes = (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
     return Dialect(settings, only, kinds[len(shipped_kinds()) :], inert, prefixes)
+
+
+def _keys_of(settings: Settings) -> list[str]:
+    return [key for each in settings.values() if isinstance(each, Key | Derived) for key in (each.name, *each.keys)]
+
+
+def _as_period(pattern: list[int]) -> int | list[int]:
+    """N for a pattern that marks every Nth layer, which is how the args say what run_config.yaml spells out."""
+    period = pattern.index(1) + 1 if 1 in pattern else 0
+    return period if period and pattern == ([0] * (period - 1) + [1]) * (len(pattern) // period) else pattern
+
+
+def _is_of_legacy_model(args: Config) -> bool:
+    """Whether the run built the legacy model. Megatron Core's was a choice from 0.4, and the default from 0.8."""
+    if "deprecated_use_mcore_models" in args:
+        return bool(args.get("use_legacy_models"))
+    return not args.get("use_mcore_models")
 
 
 def _read_activation(args: Config, fields: Fields) -> str:
     """The name of the activation that the args select.
 
-    GELU is the tanh approximation where the fused bias-GELU kernel runs, which is on by default.
+    GELU is the tanh approximation where the fused bias-GELU kernel runs, which is on by default. Only the legacy
+    model reads openai_gelu and onnx_safe.
     """
     flagged = {"swiglu": "silu", "squared_relu": "squared_relu", "quick_geglu": "quick_gelu"}
-    gelu = (
-        "gelu_tanh" if args.get("openai_gelu") or (args.get("bias_gelu_fusion", True) and fields.mlp_bias) else "gelu"
-    )
+    if _is_of_legacy_model(args):
+        flagged = {"openai_gelu": "gelu_tanh", "onnx_safe": "gelu"} | flagged
+    gelu = "gelu_tanh" if args.get("bias_gelu_fusion", True) and fields.mlp_bias else "gelu"
     return str(args.get(ACTIVATION) or next((name for flag, name in flagged.items() if args.get(flag)), gelu))
 
 
@@ -68,6 +91,8 @@ def _write_activation(name: str, arch: Architecture) -> Args:
         has_flag = name in ("squared_relu", "gelu") or (name == "gelu_tanh" and arch.mlp_bias)
     if flag and (has_flag or arch.gated):
         args[flag] = True
+    if flag == "swiglu" and "glu_linear_offset" in arch.extras:
+        args["bias_swiglu_fusion"] = False  # Megatron refuses that kernel with an offset
     return args if has_flag else args | {ACTIVATION: name}
 
 
@@ -86,12 +111,12 @@ def _write_positions(kind: str, arch: Architecture) -> Args:
 
 def _read_rope(args: Config, fields: Fields) -> Rope:
     theta = float(args.get("rotary_base") or 10_000)
-    if args.get("position_embedding_type") == "yarn" and (args.get("rotary_scaling_factor") or 1) > 1:
+    if args.get("position_embedding_type") == "yarn":  # it reads neither of the other two scalings, even at factor 1
         return yarn.from_args(args, YARN_ARGS, theta)
-    linear, llama3 = args.get("rotary_seq_len_interpolation_factor"), args.get("use_rope_scaling")
-    if linear and llama3:
+    linear, llama3 = args.get("rotary_seq_len_interpolation_factor") or 1, args.get("use_rope_scaling")
+    if linear != 1 and llama3:
         raise ValueError("use_rope_scaling and rotary_seq_len_interpolation_factor are both set")
-    if linear:
+    if linear != 1:
         return Rope(theta, "linear", {"factor": linear})
     if llama3:
         return Rope(theta, "llama3", LLAMA3 | {"factor": args.get("rope_scaling_factor", 8.0)})
@@ -113,7 +138,10 @@ def _write_rope(rope: Rope, arch: Architecture) -> Args:
 
 
 def _read_windows(args: Config, fields: Fields) -> tuple[int, ...]:
-    if not (window := args.get("window_size")) or window[0] < 0:
+    window = args.get("window_size")
+    if window and window[1] > 0:
+        raise ValueError(f"window_size is {window!r:.40}, which lets a token attend to later ones")
+    if not window or window[0] < 0:
         return ()
     # Megatron counts the tokens before the current one.
     skip, layers = args.get("window_attn_skip_freq"), range(fields.layers)
@@ -130,6 +158,8 @@ def _write_windows(windows: tuple[int, ...], arch: Architecture) -> Args:
     }
 
 
+ACTIVATION_ARGS = (ACTIVATION, "squared_relu", "quick_geglu", "bias_gelu_fusion", "openai_gelu", "onnx_safe")
+ROPE_ARGS = ("rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor")
 SHARED: Settings = {
     "layers": Key("num_layers"),
     "hidden": Key("hidden_size"),
@@ -138,6 +168,7 @@ SHARED: Settings = {
         "num_query_groups",
         lambda args, fields: args["num_query_groups"] if args.get("group_query_attention") else fields.heads,
         lambda count, arch: {"group_query_attention": count != arch.heads, "num_query_groups": count},
+        keys=("group_query_attention",),
     ),
     "head_dim": Derived(
         "kv_channels",
@@ -151,7 +182,7 @@ SHARED: Settings = {
     "norm": Key("normalization", "LayerNorm", choices={"LayerNorm": "layer", "RMSNorm": "rms"}),
     "norm_eps": Key("norm_epsilon", 1e-5, aliases=("layernorm_epsilon",)),
     "qk_norm": Key("qk_layernorm", False),
-    "activation": Derived("activation", _read_activation, _write_activation),
+    "activation": Derived("activation setting", _read_activation, _write_activation, ACTIVATION_ARGS),
     "gated": Derived("swiglu", lambda args, fields: bool(args.get("swiglu") or args.get("quick_geglu"))),
     "out_bias": Key("add_bias_linear", True),
     "mlp_bias": Key("add_bias_linear", True),
@@ -160,8 +191,10 @@ SHARED: Settings = {
         lambda args, fields: bool(args.get("add_qkv_bias")) or fields.mlp_bias,
         lambda is_on, arch: {"add_qkv_bias": is_on and not arch.mlp_bias},
     ),
-    "positions": Derived("position_embedding_type", _read_positions, _write_positions),
-    "rope": Derived("rope setting", _read_rope, _write_rope),
-    "windows": Derived("window_size", _read_windows, _write_windows),
+    "positions": Derived(
+        "position_embedding_type", _read_positions, _write_positions, ("use_rotary_position_embeddings",)
+    ),
+    "rope": Derived("rope setting", _read_rope, _write_rope, (*ROPE_ARGS, *YARN_ARGS.values())),
+    "windows": Derived("window_size", _read_windows, _write_windows, ("window_attn_skip_freq",)),
 }
 DROPOUTS: Settings = {"attention_dropout": Key("attention_dropout", 0.0), "hidden_dropout": Key("hidden_dropout", 0.0)}
