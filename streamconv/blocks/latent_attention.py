@@ -96,6 +96,7 @@ class LatentAttention(Block, frozen=True):
             keys=(SWITCH, PLAIN_QUERIES),
         )
     }
+    INERT_ARGS = ("attention_latent_norm_epsilon",)  # only the dsv4_hybrid variant of attention reads it
     BY_LAUNCHER = {PLAIN_QUERIES: "latent attention without a query norm"} | {
         key: f"YaRN's {key}" for key in yarn.BETAS
     }
@@ -146,7 +147,6 @@ class LatentAttention(Block, frozen=True):
         return bool(args.get(SWITCH))
 
     def megatron_notes(self, arch: Architecture) -> Iterator[str]:
-        """Yields a note if the epsilon differs. No flag helps: only dsv4_hybrid reads attention_latent_norm_epsilon."""
         if arch.norm_eps != EPSILON_OF_TRANSFORMERS:
             yield (
                 f"Megatron's latent norms use the epsilon {arch.norm_eps:g}; "

@@ -80,6 +80,12 @@ class Moe(Block, frozen=True):
             lambda weight, arch: {"moe_aux_loss_coeff": weight},
         ),
     }
+    # How the router trains. Dropped tokens and jitter are no part of the trained model, and an export notes them.
+    INERT_ARGS = (
+        *("moe_z_loss_coeff", "moe_router_bias_update_rate", "moe_router_skip_muon", "moe_enable_routing_replay"),
+        *("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor", "moe_pad_expert_input_to_capacity"),
+        *("moe_token_drop_policy", "moe_token_dropping", "moe_input_jitter_eps", "moe_per_layer_logging"),
+    )
 
     def is_in(self, arch: Architecture, layer: int) -> bool:
         return bool(self.experts) and layer in self.expert_layers

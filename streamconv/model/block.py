@@ -58,6 +58,8 @@ class Block(Struct, frozen=True, kw_only=True):
     ARGS: ClassVar["Settings"] = {}
     # The same, for every model.
     ARGS_OF_ANY_MODEL: ClassVar["Settings"] = {}
+    # The args of this block that do not change the logits.
+    INERT_ARGS: ClassVar[tuple[str, ...]] = ()
     # The args that Megatron has no flag for and the launcher adds, each with a description.
     BY_LAUNCHER: ClassVar[Mapping[str, str]] = {}
     # Whether Megatron's local layers for a model with this block save their norms under Transformer Engine's keys.

@@ -17,18 +17,9 @@ from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
 from streamconv.checkpoints.megatron.run_config import IN_RUN_CONFIG
 from streamconv.checkpoints.megatron.saved_args import RENAMED
 from streamconv.checkpoints.megatron.settings import dialect_of
+from streamconv.model.block import shipped_kinds
 from streamconv.model.ignoring import IgnoredSettings
-from tests.checkpoints.megatron_flips import (
-    DENSE,
-    FLIPS,
-    GPT,
-    LATENT,
-    MOE,
-    NOISY,
-    NOT_RUNNABLE,
-    WITH,
-    YARN,
-)
+from tests.checkpoints.megatron_flips import DENSE, FLIPS, GPT, LATENT, MOE, NOISY, NOT_RUNNABLE, WITH, YARN
 from tests.consumers.client import ConsumerError, consumer, megatron_te_trainer, megatron_trainer
 from tests.models import DATA, config_of, edit_weights, logits_of
 
@@ -36,7 +27,6 @@ IDS = np.random.RandomState(0).randint(101, size=(2, 24))
 # The model's config reads some of these under another name, and some not at all though they seem to shape the model.
 MODEL_GROUPS = ("network size", "moe", "mla", "wide residual", "heterogeneous architecture")
 SHARES = 8
-LATER_LAYER = r"layers\.[2-9]\."
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "ffn_hidden_size": 48, "vocab_size": 100}
 SIZES |= {"max_position_embeddings": 64}
 
@@ -58,7 +48,7 @@ def gap(left, right):
 
 
 def is_inert(key):
-    return key in INERT or key.startswith(INERT_PREFIXES)
+    return key in INERT or any(key in kind.INERT_ARGS for kind in shipped_kinds()) or key.startswith(INERT_PREFIXES)
 
 
 def names_of(key):
@@ -106,6 +96,10 @@ def logits_before(flags, impl):
         return saved(Path(folder, "run"), flags, impl)
 
 
+def without_prediction_layers(tensors):
+    return {name: tensor for name, tensor in tensors.items() if not re.search(r"layers\.[2-9]\.", name)}
+
+
 def fault_of(key, name, before, after, folder):
     """What is wrong with the export of the model for the flags `after`, or None."""
     errors = []
@@ -134,9 +128,7 @@ def fault_of(key, name, before, after, folder):
     if key in NOISY:
         return None if any(key in note for note in notes) else "no note names it"
     if config_of(folder / "out").get("num_nextn_predict_layers"):  # transformers does not build them
-        edit_weights(
-            folder / "out", lambda tensors: {k: v for k, v in tensors.items() if not re.search(LATER_LAYER, k)}
-        )
+        edit_weights(folder / "out", without_prediction_layers)
     most = 0.25 if {"--bf16", "--fp16"} & set(after.split()) else 1e-3
     if (found := gap(logits_of(folder / "out", IDS), logits)) > most:
         return f"the export's logits are off by {found:.2g}"
@@ -218,6 +210,9 @@ def test_an_export_has_the_rope_that_megatron_builds(flags, kind, tmp_path, out)
     streamconv.convert(tmp_path / "run", out, to="hf")
     assert (config_of(out)["rope_scaling"] or {}).get("rope_type") == kind
     assert gap(logits_of(out, IDS), logits) < 1e-4
+    streamconv.convert(tmp_path / "run", tmp_path / "resharded", to="megatron")
+    assert gap(megatron_trainer().logits(tmp_path / "resharded", IDS, 1)[0], logits) < 1e-4
+    assert streamconv.diff(tmp_path / "resharded", out).same
 
 
 def test_openai_gelu_is_not_what_megatron_core_computes(tmp_path, out):

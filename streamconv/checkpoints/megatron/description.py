@@ -10,7 +10,13 @@ from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
 from streamconv.checkpoints.megatron import run_config, vocabulary
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
-from streamconv.checkpoints.megatron.settings import ACTIVATION, OWN_BLOCKS, dialect_for, dialect_of
+from streamconv.checkpoints.megatron.settings import (
+    ACTIVATION,
+    OWN_BLOCKS,
+    dialect_for,
+    dialect_of,
+    without_unread_scaling,
+)
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
@@ -58,6 +64,7 @@ def described(
         spelt[RUN_CONFIG] = args | from_file  # a key that the file lacks, as it does YaRN's, is no disagreement
         args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
         spelt[next(iter(spelt))] = args
+    args = without_unread_scaling(args)
     stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))
     tokens = vocabulary.of_run(args, stated if type(stated) is int else None, vocab_rows, checkpoint, job, ledger)
     readings: dict[str, Architecture] = {}

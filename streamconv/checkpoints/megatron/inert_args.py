@@ -1,6 +1,6 @@
 """Megatron-LM's args, and the keys of its run config, that cannot change a model's logits beyond rounding.
 
-They are those of every release, and not only of the last. A new block takes the keys that it maps out of this list.
+They are those of every release. A block may have more in INERT_ARGS, and takes the keys that it maps out of this list.
 """
 
 
@@ -90,12 +90,6 @@ _KEYS = _names(
     moe_pad_experts_for_cuda_graph_inference moe_permute_fusion moe_permute_fusion_into_hybridep
     moe_router_aux_loss_fusion moe_router_fusion moe_router_padding_for_fp8 moe_router_padding_for_quantization
     moe_shared_expert_overlap moe_token_dispatcher_type moe_training_matches_inference moe_virtual_expert_load_balance
-    """,
-    # How the router trains. Dropped tokens and jitter are no part of the trained model, and an export notes them.
-    """
-    moe_enable_routing_replay moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_input_jitter_eps
-    moe_pad_expert_input_to_capacity moe_per_layer_logging moe_router_bias_update_rate moe_router_skip_muon
-    moe_token_drop_policy moe_token_dropping moe_z_loss_coeff
     """,
     # What is recomputed or moved off the GPU to save memory.
     """
@@ -236,8 +230,6 @@ _KEYS = _names(
     linear_conv_kernel_dim linear_cp_layout linear_cp_mode linear_key_head_dim linear_num_key_heads
     linear_num_value_heads linear_value_head_dim output_projection_groups output_projection_lora_rank
     """,
-    # Read only by the dsv4_hybrid variant of attention. Plain latent attention takes the model's own epsilon.
-    "attention_latent_norm_epsilon",
     # Read only with use_mup.
     "mup_attn_scale_power mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult mup_width_mult",
     # Read only with enable_mhc_connections or enable_hyper_connections.

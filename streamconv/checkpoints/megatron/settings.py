@@ -46,7 +46,7 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
     # Megatron saves the args of every block, and reads those of the blocks that the model has.
     idle = {key for spelt in (SHARED, *(kind.ARGS for kind in kinds)) for key in _keys_of(spelt)}
-    inert = INERT | COPIED | trainer_args.INERT | idle | {OWN_BLOCKS}
+    inert = INERT.union(COPIED, trainer_args.INERT, idle, [OWN_BLOCKS], *(kind.INERT_ARGS for kind in kinds))
     prefixes = (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
     return Dialect(settings, only, kinds[len(shipped_kinds()) :], inert, prefixes)
 
@@ -121,6 +121,13 @@ def _read_rope(args: Config, fields: Fields) -> Rope:
     if llama3:
         return Rope(theta, "llama3", LLAMA3 | {"factor": args.get("rope_scaling_factor", 8.0)})
     return Rope(theta)
+
+
+def without_unread_scaling(args: Args) -> Args:
+    """The args without an interpolation that YaRN hides. A reshard writes YaRN at factor 1 as the plain rope."""
+    if args.get("position_embedding_type") == "yarn" and args.get("rotary_seq_len_interpolation_factor"):
+        return args | {"rotary_seq_len_interpolation_factor": None}
+    return args
 
 
 def _write_rope(rope: Rope, arch: Architecture) -> Args:
