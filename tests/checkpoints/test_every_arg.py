@@ -129,7 +129,7 @@ def fault_of(key, name, before, after, folder):
         return None if any(key in note for note in notes) else "no note names it"
     if config_of(folder / "out").get("num_nextn_predict_layers"):  # transformers does not build them
         edit_weights(folder / "out", without_prediction_layers)
-    most = 0.25 if {"--bf16", "--fp16"} & set(after.split()) else 1e-3
+    most = 0.25 if {"--bf16", "--fp16"} & set(after.split()) else 1e-4  # the two GELUs are under 1e-3 apart
     if (found := gap(logits_of(folder / "out", IDS), logits)) > most:
         return f"the export's logits are off by {found:.2g}"
     if is_inert(key) and (found := gap(logits_before(before, impl), logits)) > most:
