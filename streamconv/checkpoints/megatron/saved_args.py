@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from streamconv.checkpoints.megatron.trainer_spellings import in_megatrons_words
 from streamconv.containers.pickles import Global, Record
 from streamconv.model.block import Args
 from streamconv.tensors import DType
 
+OBJECT = "an object"
 RENAMED = {
     "layernorm_epsilon": "norm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
@@ -26,12 +28,13 @@ def is_plain(value: Any, depth: int = 0) -> bool:
 
 def saved_args(common: dict[str, Any]) -> Args:
     """The args that are plain data."""
-    return with_new_names({key: value for key, value in _all_args(common).items() if is_plain(value)})
+    plain = {key: value for key, value in _all_args(common).items() if is_plain(value)}
+    return with_new_names(in_megatrons_words(plain))
 
 
 def opaque_args(common: dict[str, Any]) -> Args:
     """The args that hold objects, each with a word for its value. They cannot be kept, and are still accounted for."""
-    return {key: "an object" for key, value in _all_args(common).items() if not is_plain(value)}
+    return {key: OBJECT for key, value in _all_args(common).items() if not is_plain(value)}
 
 
 def _all_args(common: dict[str, Any]) -> Args:
@@ -44,6 +47,9 @@ def with_new_names(args: Args) -> Args:
     if devices := args.get("moe_router_topk_limited_devices"):  # a group of experts for each rank
         args = args | {"moe_router_topk_limited_devices": None, "moe_router_group_topk": devices}
         args["moe_router_num_groups"] = args.get("expert_model_parallel_size")
-    return args | {
+    args = args | {
         new: args[old] for old, new in RENAMED.items() if args.get(new) is None and args.get(old) is not None
     }
+    if args.get("rope_theta") == args.get("rotary_base"):  # Megatron still reads the other old names
+        args.pop("rope_theta", None)
+    return args
