@@ -8,7 +8,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
-from streamconv.checkpoints.megatron import run_config, vocabulary
+from streamconv.checkpoints.megatron import run_config, trainer_spellings, vocabulary
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
 from streamconv.checkpoints.megatron.settings import ACTIVATION, OWN_BLOCKS, dialect_for, dialect_of
 from streamconv.errors import RefusedError, some
@@ -52,7 +52,7 @@ def described(
     is_vouched_for = by_config is not None
 
     spelt = {f"the args in {checkpoint.url}": args} if args or RUN_CONFIG not in checkpoint.files else {}
-    knows_length = bool(args.get(LENGTH))
+    knows_length = trainer_spellings.knows_context_length(args)
     if RUN_CONFIG in checkpoint.files:
         spelt[RUN_CONFIG] = from_file = run_config.read(checkpoint.files[RUN_CONFIG], is_vouched_for)
         args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
@@ -77,6 +77,8 @@ def described(
     if family:
         readings = {where: configs.settled(reading, family, job) for where, reading in readings.items()}
     arch = readings[first].having(vocab=tokens.size)
+    if needs.keeps_args:
+        trainer_spellings.require_flags_for_rope(args, arch, source)
     ledger.problems += [
         f"{source.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} in {where}. "
         f"Are they of one save? If {where} is stale, move it away."

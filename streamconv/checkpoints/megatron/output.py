@@ -27,6 +27,7 @@ OUTDATED = {
     *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank", "use_dist_ckpt"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split", "use_legacy_models"),
     *("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards", "orig_vocab_size", "spec"),
+    "rope_scaling",  # ms-swift's, which Megatron's own args now say
 }
 
 

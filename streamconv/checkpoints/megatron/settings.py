@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from streamconv.checkpoints.megatron import trainer_args
 from streamconv.checkpoints.megatron.inert_args import INERT, INERT_PREFIXES
 from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
+from streamconv.checkpoints.megatron.trainer_spellings import with_swift_scaling
 from streamconv.families.spellings import width_per_head
 from streamconv.model import yarn
 from streamconv.model.architecture import Architecture, Rope
@@ -39,6 +40,8 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     settings: dict[str, Setting] = dict(SHARED)
     for spelt in *(kind.ARGS_OF_ANY_MODEL for kind in kinds), *(kind.ARGS for kind in used):
         settings |= spelt
+    if isinstance(rope := settings["rope"], Derived):
+        settings["rope"] = with_swift_scaling(rope)
     settings |= {"extras": Derived("settings", read_extras, lambda extras, arch: extras), **DROPOUTS}
     claimed = {setting.name for setting in settings.values() if isinstance(setting, Key | Derived)}
     only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
