@@ -175,6 +175,8 @@ INERT: frozenset[str] = frozenset(
     vision_pretraining_type vocab_extra_ids weight_decay weight_decay_incr_style wgrad_deferral_limit
     wide_residual_learned_retention wide_residual_retention_init wide_residual_retention_max_forget
     wide_residual_streamwise_sigmoid_init_scale world_size
+    kv_channels mla_proj_use_quantization moe_router_dtype rope_type use_fused_mla_kv_rope_quant use_fused_mla_q_uproj
+    fp8 use_rope_scaling yarn_original_max_position_embeddings
     """.split()  # noqa: SIM905  UNCHECKED SEED
 )
 INERT_PREFIXES: tuple[str, ...] = ()
