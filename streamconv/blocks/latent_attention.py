@@ -146,6 +146,10 @@ class LatentAttention(Block, frozen=True):
     def is_in_args(cls, args: Config) -> bool:
         return bool(args.get(SWITCH))
 
+    def launch_args(self, arch: Architecture, args: Args) -> Args:
+        """Megatron's parser wants a head size if it cannot derive one, though this block does not read it."""
+        return {"kv_channels": self.value_dim} if arch.hidden % arch.heads else {}
+
     def megatron_notes(self, arch: Architecture) -> Iterator[str]:
         if arch.norm_eps != EPSILON_OF_TRANSFORMERS:
             yield (

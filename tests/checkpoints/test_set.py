@@ -217,6 +217,15 @@ def test_set_reaches_a_run_that_has_no_config_and_its_flags(tmp_path, out):
     assert expected.gap(megatron_te_trainer().logits(ranks, expected.ids, 1)) < 1e-3
 
 
+@pytest.mark.parametrize(("name", "key"), [("llama-biased", "rope_scaling"), ("mistral", "sliding_window")])
+def test_what_set_takes_away_does_not_stay_in_the_args_of_a_reshard(name, key, tmp_path, out):
+    streamconv.convert(tiny(name).path, source := tmp_path / "run", to="megatron")
+    streamconv.convert(source, ranks := tmp_path / "ranks", to="megatron", set={key: None})
+    streamconv.convert(ranks, out, to="hf")
+    assert reference(out).gap(megatron_te_trainer().logits(ranks, tiny(name).ids, 1)) < 1e-3
+    assert reference(out).gap(tiny(name).logits) > 0.01
+
+
 @pytest.mark.parametrize("saved_by", ["transformers 4", "transformers 5"])
 @pytest.mark.parametrize(
     "keys",

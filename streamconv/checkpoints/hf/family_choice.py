@@ -60,7 +60,9 @@ def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger
         fitting = [family for family in fitting if family.class_named(job.hf_class)] or fitting
     if not fitting:
         nearest = min(lost, key=lambda name: len(lost[name]))
-        fields = "; ".join(f"{field} ({describe(arch, field)})" for field in lost[nearest])
+        fields = "; ".join(
+            f"{source.label(field) if source else field} ({describe(arch, field)})" for field in lost[nearest]
+        )
         raise RefusedError(
             f"No Hugging Face family fits this model. The nearest, {nearest}, cannot express its {fields}. "
             "Give --family FILE: see docs/adding-a-family.md."

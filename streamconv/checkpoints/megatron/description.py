@@ -8,7 +8,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
-from streamconv.checkpoints.megatron import run_config, vocabulary
+from streamconv.checkpoints.megatron import run_config, trainer_spellings, vocabulary
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
 from streamconv.checkpoints.megatron.settings import (
     ACTIVATION,
@@ -25,6 +25,7 @@ from streamconv.model.family import Family
 from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
 from streamconv.model.settings import Dialect, describe
+from streamconv.model.ways_on import keys_between
 
 # Training always saves these. Converters often save a handful of sizes and no more.
 ESSENTIAL = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "max_position_embeddings", "swiglu")
@@ -57,13 +58,8 @@ def described(
         by_config, unknown = reading.architecture, reading.unknown
     is_vouched_for = by_config is not None
 
-    spelt = {f"the args in {checkpoint.url}": args} if args or RUN_CONFIG not in checkpoint.files else {}
-    knows_length = bool(args.get(LENGTH))
-    if RUN_CONFIG in checkpoint.files:
-        from_file = run_config.read(checkpoint.files[RUN_CONFIG], is_vouched_for)
-        spelt[RUN_CONFIG] = args | from_file  # a key that the file lacks, as it does YaRN's, is no disagreement
-        args = (args or from_file) | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
-        spelt[next(iter(spelt))] = args
+    knows_length = trainer_spellings.knows_context_length(args)
+    args, spelt = _with_run_config(args, checkpoint, is_vouched_for)
     args = without_unread_scaling(args)
     stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))
     tokens = vocabulary.of_run(
@@ -84,9 +80,13 @@ def described(
         config = configs.with_set(configs.made_for_set(readings[first], source, job, ledger), job, ledger)
         family = family_choice.required(config, job)
         by_config = configs.accounted(config or {}, family, ledger, needs.translates_args).architecture
-    if family:
+    if family and job.set:
+        as_saved = readings[first]
         readings = {where: configs.settled(reading, family, job) for where, reading in readings.items()}
+        args = args | keys_between(source, as_saved, readings[first])
     arch = readings[first].having(vocab=tokens.size)
+    if needs.keeps_args:
+        trainer_spellings.require_flags_for_rope(args, arch, source)
     ledger.problems += [
         f"{source.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} in {where}. "
         f"Are they of one save? If {where} is stale, move it away."
@@ -109,6 +109,19 @@ def described(
         unknown=unknown,
         knows_vocab=tokens.is_known,
     )
+
+
+def _with_run_config(args: Args, checkpoint: Checkpoint, is_vouched_for: bool) -> tuple[Args, dict[str, Args]]:
+    """The run's args, and each description that the checkpoint has, under its name for messages."""
+    in_args = f"the args in {checkpoint.url}"
+    if RUN_CONFIG not in checkpoint.files:
+        return args, {in_args: args}
+    from_file = run_config.read(checkpoint.files[RUN_CONFIG], is_vouched_for)
+    if not args:
+        return from_file, {RUN_CONFIG: from_file}
+    completed = args | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
+    # A key that the file lacks, as it does YaRN's, is no disagreement.
+    return completed, {in_args: completed, RUN_CONFIG: args | from_file}
 
 
 def _require_own_blocks(args: Args, checkpoint: Checkpoint, job: Job) -> None:

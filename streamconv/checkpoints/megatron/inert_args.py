@@ -34,11 +34,8 @@ _KEYS = _names(
     padded_vocab_size should_pad_vocab transformer_impl use_grouped_gemm_for_dense_mlp
     use_grouped_gemm_for_shared_expert use_inference_optimized_layers use_legacy_models use_mcore_models vocab_extra_ids
     """,
-    # The structure of run_config.yaml. Its reader judges the builder, and the args have the layer spec as `spec`.
-    """
-    _builder_ _target_ extra_checkpoint_metadata mtp_layer_spec post_wrap_hooks pre_wrap_hooks transformer
-    transformer_layer_spec
-    """,
+    # The structure of run_config.yaml. Its reader judges the class.
+    "_target_ extra_checkpoint_metadata",
     # How ranks communicate, and what overlaps with it.
     """
     align_grad_reduce align_param_gather batch_p2p_comm batch_p2p_sync create_all_gather_group
@@ -185,7 +182,7 @@ _KEYS = _names(
     export_kd_finalize export_kd_teacher_ckpt_format export_kd_teacher_load export_kd_teacher_model_config
     export_kv_cache_quant export_legacy_megatron export_model_type export_num_eagle_layers export_num_medusa_heads
     export_num_mtp export_offline_model export_quant_cfg export_real_quant_cfg export_te_mcore_model
-    load_model_opt_format modelopt_enabled qad_train_target restore_modelopt_state teacher_model_config transformations
+    load_model_opt_format modelopt_enabled qad_train_target restore_modelopt_state teacher_model_config
     use_arbitrary_attention_mask
     """,
     # Read only by BERT, T5 and the retrievers that are built on BERT. Their tensors are no GPT's.
@@ -275,6 +272,6 @@ INERT, INERT_PREFIXES = frozenset(_KEYS), tuple(_PREFIXES)
 COPIED = frozenset(
     _names(
         "activation_func bias_activation_fusion encoder_num_layers gated_linear_unit layernorm_zero_centered_gamma",
-        "moe_router_topk_limited_devices orig_vocab_size rope_theta share_embeddings_and_output_weights",
+        "moe_router_topk_limited_devices orig_vocab_size share_embeddings_and_output_weights",
     )
 )
