@@ -9,7 +9,7 @@ from streamconv.conversion import run_job
 from streamconv.errors import FailedError, RefusedError, system_errors
 from streamconv.execution.driver import Progress, differences
 from streamconv.execution.opening import open_engine
-from streamconv.job import Job, flag, read_job_file
+from streamconv.job import Job, flag, read_job_file, with_overrides
 from streamconv.model.ledger import Ledger
 from streamconv.planning import planner
 from streamconv.publishing import verification
@@ -29,7 +29,7 @@ def convert(source: Location, destination: Location, *, progress: Progress | Non
 
 def run(job_file: Location, *, progress: Progress | None = None, **options: Any) -> Result:
     """Runs the conversion that a YAML job file describes. `options` override the file's."""
-    return run_job(Job.parse(read_job_file(job_file) | options), progress)
+    return run_job(with_overrides(read_job_file(job_file), options), progress)
 
 
 def plan(source: Location, *, tensors: bool = False, **options: Any) -> Summary:

@@ -162,6 +162,15 @@ def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {str(key).replace("-", "_"): value for key, value in document.items() if not str(key).startswith("x-")}
 
 
+def with_overrides(of_file: Mapping[str, Any], options: Mapping[str, Any]) -> Job:
+    """The job of a file's options and of those that override them. Each key of `set` is overridden by itself."""
+    job = Job.parse({**of_file, **options})
+    if of_file.get("set") and options.get("set"):
+        keys = Job.parse({"source": job.source, "set": of_file["set"]}).set | job.set
+        return msgspec.structs.replace(job, set=dict(sorted(keys.items())))
+    return job
+
+
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
@@ -211,6 +220,8 @@ def _assignments(given: Any) -> dict[str, Any]:
 def _typed(text: str) -> Any:
     """The value that a text stands for: JSON, a constant as Python spells it, or else the text itself."""
     try:
+        if re.fullmatch(r"\d+(_\d{3})+", text):
+            return int(text)
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         if text.startswith(("{", "[")):

@@ -112,3 +112,32 @@ def test_the_state_beside_fsdp_weights_is_compared(tmp_path):
     found = streamconv.diff(tmp_path / "a", tmp_path / "b", hf_config=tiny("llama").path)
     assert [tensor.name for tensor in found.tensors] == ["optim.state.exp_avg"]
     assert found.settings == ("optim.lr: 0.1 against 0.2",)
+
+
+def test_hf_config_and_set_do_not_hide_a_sides_own_config(tmp_path):
+    source, base = with_args(tmp_path / "run", "llama"), tiny("llama").path
+    streamconv.convert(source, other := tmp_path / "other", to="hf", hf_config=base, set="rope_theta=77")
+    assert not streamconv.diff(source, other, hf_config=base).same
+    assert streamconv.diff(source, other, hf_config=base, set="rope_theta=77").same
+    assert not streamconv.diff(base, other, hf_config=base, set="rope_theta=77").same
+
+
+def test_a_null_differs_from_a_default_without_a_family(tmp_path):
+    a, b = (tiny("llama").copy(tmp_path / name, model_type="ours") for name in "ab")
+    edit_config(b, final_logit_softcapping=None, rope_scaling=None, sep_token_id=None)
+    assert streamconv.diff(a, b).settings == ("final_logit_softcapping: none against None",)
+
+
+def test_unknown_args_are_compared_beside_a_config_too(tmp_path):
+    a, b = (with_args(tmp_path / str(gain), "llama", our_gain=gain) for gain in (1, 2))
+    assert streamconv.diff(a, b, hf_config=tiny("llama").path).settings == ("our_gain: 1 against 2",)
+    assert "our_gain" in streamconv.diff(a, tiny("llama").path, hf_config=tiny("llama").path).notes[0]
+
+
+def test_what_only_one_side_has_is_named(tmp_path):
+    (note,) = streamconv.diff(tiny("llama").path, tiny("llama").copy(tmp_path / "b", sliding_window=4)).notes
+    assert "sliding_window" in note
+    (note,) = streamconv.diff(tiny("llama").path, tiny("llama").copy(tmp_path / "c", **REMOTE)).notes
+    assert "auto_map" in note
+    capped = with_args(tmp_path / "run", "mixtral", moe_expert_capacity_factor=0.5)
+    assert "moe_expert_capacity_factor" in streamconv.diff(capped, tiny("mixtral").path).notes[0]

@@ -112,6 +112,10 @@ class Moe(Block, frozen=True):
             return "balance_loss", "router_groups", "router_top_groups", "router_group_best"
         return ("balance_loss",)
 
+    def contradictions(self, arch: Architecture) -> Iterator[tuple[str, str]]:
+        if self.top_k > self.experts:
+            yield "top_k", f"({self.top_k}) is more than the {self.experts} experts"
+
     def summary(self, arch: Architecture) -> str:
         return f"top {self.top_k} of {self.experts} experts"
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
-from streamconv.checkpoints.side_files.names import is_vocabulary
+from streamconv.checkpoints.side_files.names import TOKENIZER_CONFIG, is_vocabulary
 from streamconv.containers.documents import json_bytes, read_json
 from streamconv.model.model import Model
 from streamconv.plans import OutputFile
@@ -30,4 +30,4 @@ def output_files(model: Model, config: dict[str, Any] | None) -> list[OutputFile
 
 
 def has_tokenizer(model: Model) -> bool:
-    return any(map(is_vocabulary, model.files))
+    return TOKENIZER_CONFIG in model.files or any(map(is_vocabulary, model.files))

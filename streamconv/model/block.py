@@ -81,6 +81,10 @@ class Block(Struct, frozen=True, kw_only=True):
         """The names of the settings that do not affect this model's logits."""
         return ()
 
+    def contradictions(self, arch: "Architecture") -> Iterable[tuple[str, str]]:
+        """The settings that cannot hold beside the others, each with the rest of a sentence that says why."""
+        return ()
+
     def summary(self, arch: "Architecture") -> str:
         """A few words about the block for `inspect`, or ""."""
         return ""

@@ -73,6 +73,7 @@ class Family(Struct, frozen=True, kw_only=True):
     complete_config: Completion = lambda config, names: config
     caveat: Callable[[Any], str] = lambda arch: ""  # what its users must know of an output
     ancestors: tuple[str, ...] = ()
+    shipped_only: tuple[str, ...] = ()  # the keys of `only` that it has from a family that ships
 
     def variant(self, **changes: Unpack[Changes]) -> "Family":
         """Another family. Mappings, `blocks` and `inert` are added to, `since` is dropped, and the rest is replaced.
@@ -89,6 +90,7 @@ class Family(Struct, frozen=True, kw_only=True):
             forms = [_without(form, repacked) for form in getattr(self, f"other_{place}")]
             merged.setdefault(f"other_{place}", tuple(form for form in forms if form))
         merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
+        merged["shipped_only"] = tuple(self.only) if self.since else self.shipped_only
         merged["inert"] = (*self.inert, *changes.get("inert", ()))
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 
@@ -110,7 +112,10 @@ class Family(Struct, frozen=True, kw_only=True):
         )
 
     def config(self, architecture: Architecture) -> dict[str, Any]:
-        return {"model_type": self.model_type, "architectures": [self.architecture]} | self.dialect.write(architecture)
+        """The config for an architecture. It states a user's `only` keys, as their class may have other defaults."""
+        own = {} if self.since else {k: v for k, v in self.only.items() if k not in self.shipped_only and "." not in k}
+        names = {"model_type": self.model_type, "architectures": [self.architecture]}
+        return names | own | self.dialect.write(architecture)
 
     def forms(self, base: str) -> list[list[Rule]]:
         """The rules that are written, then those of each other form."""

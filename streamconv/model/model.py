@@ -32,6 +32,8 @@ class Model(Struct, frozen=True, kw_only=True):
     config: dict[str, Any] | None = None  # as transformers spells it, with the fields that nothing here maps
     dialect: Dialect | None = None  # how the source spells its settings, for messages
     unknown: dict[str, Any] = {}  # the source's settings that may change the logits, and that no field holds
+    vouched: dict[str, Any] = {}  # more such settings of a run, for which a config vouches
+    caveats: tuple[str, ...] = ()  # how it computes in its trainer, and nowhere else
     files: dict[str, Tensor] = {}  # the tokenizer and the like, which are copied with the weights
     metadata: dict[str, str] = {}  # safetensors' `__metadata__`
     token_ids: dict[str, int] = {}  # the tokenizer's, for a config that is yet to be made

@@ -291,7 +291,11 @@ class Dialect(Struct, frozen=True):
     @property
     def keys(self) -> list[str]:
         """The keys that are declared in any class."""
-        return [*(key for field in self.settings for key in self.keys_of(field)), *self.only, *self.inert]
+        return [*self.mapped_keys, *self.only, *self.inert]
+
+    @property
+    def mapped_keys(self) -> list[str]:
+        return [key for field in self.settings for key in self.keys_of(field)]
 
     def label(self, field: str) -> str:
         return _label(self.settings.get(field), field)
@@ -303,6 +307,8 @@ class Dialect(Struct, frozen=True):
                 f"{self.label('kv_heads')} ({arch.kv_heads}) does not divide the {arch.heads} heads. "
                 + self._way_on([self.label("kv_heads")])
             )
+        for field, cause in (found for block in arch.used for found in block.contradictions(arch)):
+            problems.append(f"{self.label(field)} {cause}. {self._way_on([self.label(field)])}")
         experts = {type(block): max((p.experts for p in block.parameters(arch)), default=0) for block in arch.used}
         if sum(experts[type(block)] for _, block in arch.blocks) > MOST_EXPERTS_IN_ALL:
             problems.append(

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.checkpoints.catalogue import FORMATS, locate
+from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.format import SHOWN, Needs
 from streamconv.checkpoints.hf import BY_NAME
 from streamconv.job import Job
@@ -39,6 +40,7 @@ class _Side(Struct, frozen=True):
 
 
 def compare(first: Job, second: Job) -> Comparison:
+    first, second = _for_side(first), _for_side(second)
     a, b = _read(first, SHOWN), _read(second, SHOWN)
     needs, notes = SHOWN, _uncompared_state(a.model, b.model, first)
     if a.model.has_training_state and not notes:
@@ -62,7 +64,25 @@ def compare(first: Job, second: Job) -> Comparison:
         if ours.get(key) != theirs.get(key)
     ]
     checks = (*(Check(left[name], right[name], name) for name in names), *a.checks, *b.checks)
-    return Comparison(Plan((), checks), names, mismatches, tuple(settings), (*notes, *remarks))
+    return Comparison(
+        Plan((), checks), names, mismatches, tuple(settings), (*notes, *remarks, *_caveats(a.model, b.model))
+    )
+
+
+def _for_side(job: Job) -> Job:
+    """The job without the options that would hide this side's own config."""
+    if not (job.hf_config or job.set):
+        return job
+    own = locate(replace(job, hf_config=None))
+    if CONFIG not in own.beside:
+        return job
+    return replace(job, hf_config=None, set={} if own.format == "hf" else job.set)
+
+
+def _caveats(a: Model, b: Model) -> list[str]:
+    """Notes on what one side computes in its own trainer, and the other does not."""
+    sides = ("A", a, b), ("B", b, a)
+    return [f"{side}: {note}" for side, own, other in sides for note in own.caveats if note not in other.caveats]
 
 
 def _uncompared_state(a: Model, b: Model, job: Job) -> list[str]:

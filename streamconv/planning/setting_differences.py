@@ -10,7 +10,7 @@ from streamconv.checkpoints.hf.quantised import KEY as QUANTISATION
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
-from streamconv.model.config_keys import BOOKKEEPING
+from streamconv.model.config_keys import BOOKKEEPING, INERT
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.settings import Reading, describe
@@ -24,13 +24,35 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
     if not (ours and theirs):
         if bare := [side for side, model in (("A", a), ("B", b)) if model.config is None]:
             return [], [f"{side} has no {CONFIG}, so no settings were compared." for side in bare]
+        # A null may switch off what is on by default.
+        left, right = _keys(a.config or {}, with_nulls=True), _keys(b.config or {}, with_nulls=True)
         return [line for key, line in _differing(left, right).items() if not ignored.covers(key, None)], []
     found = _differing_fields(ours.architecture, theirs.architecture)
     found += _differing(_keys(ours.unknown), _keys(theirs.unknown)).values()
-    others = [key for key in _differing(left, right) if key in left and key in right]
+    notes = []
+    if vouched := [line for line in _differing(_keys(a.vouched), _keys(b.vouched)).values() if line not in found]:
+        if a.native and b.native:
+            found += vouched
+        else:
+            notes.append(f"Only the run has these, which streamconv does not know: {'; '.join(vouched)}.")
+    mapped = _mapped_keys(a, job) | _mapped_keys(b, job)
+    others = [key for key in _differing(left, right) if (key in left and key in right) or _is_telling(key, mapped)]
     if others and not found:
-        return [], [f"The configs differ in {', '.join(others)}, which do not change transformers' logits."]
-    return found, []
+        notes.append(
+            f"The configs also differ in {', '.join(others)}, which transformers' model does not compute with."
+        )
+    return found, notes
+
+
+def _mapped_keys(model: Model, job: Job) -> set[str]:
+    family = family_choice.of_config(model.config, job)
+    return {*family.dialect.keys} - {*family.noted_keys} if family else set()
+
+
+def _is_telling(key: str, mapped: set[str]) -> bool:
+    """Whether it says something that only one config has this key, and is no mere default that is written out."""
+    section = key.partition(".")[0]
+    return section == "auto_map" or not (section == "rope" or mapped & {key, section})
 
 
 def _reading(model: Model, job: Job) -> Reading | None:
@@ -59,11 +81,11 @@ def _differing(left: dict[str, Any], right: dict[str, Any]) -> dict[str, str]:
     def shown(keys: dict[str, Any], key: str) -> str:
         return f"{keys[key]!r:.120}" if key in keys else "none"
 
-    differing = [key for key in left | right if left.get(key) != right.get(key)]
+    differing = [key for key in left | right if (key in left) != (key in right) or left[key] != right[key]]
     return {key: f"{key}: {shown(left, key)} against {shown(right, key)}" for key in differing}
 
 
-def _keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _keys(config: Mapping[str, Any], prefix: str = "", with_nulls: bool = False) -> dict[str, Any]:
     """The keys that are set, at any depth, with the rope's under one spelling and without those of bookkeeping."""
     found: dict[str, Any] = {}
     for key, value in config.items():
@@ -71,8 +93,10 @@ def _keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             rope = {"rope_type" if name == "type" else name: item for name, item in value.items() if item != "default"}
             found |= _keys(rope, f"{prefix}rope.")
         elif isinstance(value, dict):
-            found |= _keys(value, f"{prefix}{key}.")
-        elif value is not None and key not in BOOKKEEPING:
+            found |= _keys(value, f"{prefix}{key}.", with_nulls)
+        elif value is None and (not with_nulls or key in (SCALING, PARAMETERS) or key in INERT):
+            continue
+        elif key not in BOOKKEEPING:
             is_theta = key == THETA and not prefix.endswith("rope.")
             found[f"{prefix}rope.{key}" if is_theta else f"{prefix}{key}"] = value
     return found

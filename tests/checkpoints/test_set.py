@@ -249,6 +249,8 @@ def test_the_rope_may_be_set_in_either_spelling(saved_by, keys, tmp_path, out):
     [
         ("intermediate_size=48", "Shapes disagree"),
         ("hidden_size=wide", "hidden_size cannot be 'wide'"),
+        ("rope_theta=1M", "Give a number"),
+        ("num_hidden_layers=2", "layers"),
         ("rope_thetta=5", "Did you mean rope_theta?"),
         ("hidden_size.x=3", "is no section"),
     ],
@@ -303,8 +305,62 @@ def test_omitted_dropouts_are_the_model_zoos_dropout_rate(tmp_path, out):
 def test_a_cerebras_yaml_is_accounted_for(tmp_path, out, refused, cli):
     source = cerebras_run(tmp_path / "run", embeddings_scale=10.0, our_note="x")
     assert "embeddings_scale" in " ".join(streamconv.inspect(source).notes)
-    ran = cli("convert", source, out, "--to", "hf", *advised(refused(source, "--to", "hf")))
+    job = "--to", "hf", *advised(refused(source, "--to", "hf"))
+    ran = cli("convert", source, out, *job, *advised(refused(source, *job)))
     assert ran.status == 0 and "our_note='x'" in ran.out
     options = {"to": "cerebras-2.1", "ignore_setting": "embeddings_scale", "set": "layer_norm_epsilon=0.5"}
     streamconv.convert(source, older := tmp_path / "older", **options)
     assert yaml.safe_load((older / "params.yaml").read_text())["model"]["layer_norm_epsilon"] == 0.5
+
+
+def test_set_leaves_no_tensor_or_switch_behind_that_transformers_would_ignore(out, refused):
+    assert "--drop" in refused(tiny("llama").path, "--to", "hf", "--set", "tie_word_embeddings=true")
+    assert "more than the 4 experts" in refused(tiny("mixtral").path, "--to", "hf", "--set", "num_experts_per_tok=9")
+    job = tiny("qwen2").path, "--to", "hf", "--set", "use_sliding_window=false"
+    streamconv.convert(job[0], out, to="hf", set=[job[-1], advised(refused(*job))[1]])
+    assert reference(out).gap(tiny("qwen2").logits) > 0.01
+
+
+def test_set_keeps_the_ropes_other_keys_without_a_family(tmp_path, out, refused):
+    sizes = {key: DENSE[key] for key in ("vocab_size", "intermediate_size", "num_hidden_layers")} | {"hidden_size": 64}
+    for kind, more in ("gpt_neox", {"num_attention_heads": 4, "rotary_pct": 0.5}), ("gemma3_text", {"head_dim": 8}):
+        config = transformers.AutoConfig.for_model(kind, **sizes, **more)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / kind)
+    assert "a rope for each kind of layer" in refused(tmp_path / "gemma3_text", "--to", "hf", "--set", "rope_theta=77")
+    streamconv.convert(tmp_path / "gpt_neox", out, to="hf", set="rope_scaling=null")
+    assert config_of(out) == config_of(tmp_path / "gpt_neox")
+
+
+def test_a_flag_overrides_one_key_of_a_job_files_set(tmp_path, out, cli):
+    job = {"source": str(tiny("llama").path), "destination": str(out), "to": "hf", "set": {"rms_norm_eps": 0.5}}
+    (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    assert cli("run", path, "--set", "max_position_embeddings=1_000").status == 0
+    assert (config_of(out)["rms_norm_eps"], config_of(out)["max_position_embeddings"]) == (0.5, 1000)
+
+
+@pytest.mark.parametrize("value", [12.0, print])
+def test_no_reshard_launders_an_unknown_arg(value, tmp_path, refused):
+    source = with_args(tmp_path / "run", "llama", our_gain=value, rotary_percent=0.5)
+    streamconv.convert(source, ranks := tmp_path / "ranks", to="megatron-dist", set="max_position_embeddings=128")
+    assert "--max-position-embeddings 128\n" in (ranks / "megatron_flags.sh").read_text()
+    assert "our_gain" in refused(ranks, "--to", "hf", "--ignore-setting", "rotary_percent")
+
+
+def test_a_guessed_context_length_is_still_named_after_a_reshard(tmp_path):
+    (bridge,) = (DATA / "bridge").glob("llama*/bridge")
+    streamconv.convert(bridge, ranks := tmp_path / "ranks", to="megatron-dist")
+    assert "does not say its context length" in notes_of(ranks, to="hf")
+
+
+def test_a_generated_config_states_the_only_keys_of_a_users_family(tmp_path, out):
+    only = {
+        "embedding_multiplier": 1.0,
+        "logits_scaling": 1.0,
+        "residual_multiplier": 1.0,
+        "attention_multiplier": 6**-0.5,
+    }
+    granite = LLAMA.variant(model_type="granite", architecture="GraniteForCausalLM", only=only)
+    streamconv.convert(
+        with_args(tmp_path / "run", "llama"), out, to="hf", family=granite, hf_class=granite.architecture
+    )
+    assert tiny("llama").gap(logits_of(out, tiny("llama").ids)) < 1e-4

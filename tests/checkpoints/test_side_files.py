@@ -346,3 +346,38 @@ def test_models_on_the_hub_need_no_flag(name):
 def test_a_tokenizer_may_come_from_the_hub(source, refused):
     skip_if_quick()
     assert "has 50,257 tokens" in refused(source, "--to", "hf", "--tokenizer", f"hf://{GPT2}")
+
+
+def test_the_code_of_a_tokenizer_brings_the_vocabulary_that_it_names(source, tmp_path, out):
+    add(given := tmp_path / "given", "words_v2.txt", "notes.txt")
+    (given / "tokenizer_config.json").write_text(json.dumps({"auto_map": {"AutoTokenizer": ["own.Own", None]}}))
+    (given / "own.py").write_text("VOCAB_FILES_NAMES = {'vocab_file': 'words_v2.txt'}")
+    notes = streamconv.convert(source, out, to="hf", tokenizer=given).summary.notes
+    assert (out / "words_v2.txt").exists() and not (out / "notes.txt").exists() and "has none" not in str(notes)
+
+
+def test_numbered_files_with_no_tensor_in_common_are_shards(sharded, refused):
+    (sharded / INDEX).unlink()
+    for number, path in enumerate(sorted(sharded.glob("*.safetensors"))):
+        path.rename(sharded / f"model-{number}.safetensors")
+    for more in [], ["--copy", "model-[1-9].safetensors"], ["--drop", "model-[1-9].safetensors"]:
+        assert "is one shard of a model" in refused(sharded / "model-0.safetensors", "--to", "hf", *more)
+
+
+def test_copy_takes_nothing_from_the_folder_of_hf_config(source, tmp_path, refused):
+    job = "--to", "hf", "--hf-config", add(source, "credentials.txt"), "--copy", "*"
+    assert "matches no side file" in refused(save_run(tmp_path / "run"), *job)
+
+
+@pytest.mark.parametrize("path", [HEAD, "value_head.pt", "iter_0000010/value_head/model.safetensors"])
+def test_weights_that_appear_beside_a_run_stop_its_nightly_job(path, tmp_path, out):
+    streamconv.convert(run := save_run(tmp_path / "run"), out, to="hf", keep_versions=2)
+    with pytest.raises(streamconv.RefusedError, match="--copy value_head"):
+        streamconv.convert(add(run, path), out, to="hf", keep_versions=2)
+
+
+def test_a_file_that_would_travel_can_be_dropped_by_its_name(source, out):
+    add(source, "secret_config.json", "normalizer.json")
+    result = streamconv.convert(source, out, to="hf", drop=["secret_config.json", "*norm*"])
+    assert "secret_config.json" in result.summary.left_files and "secret_config.json" not in contents(out)
+    assert "normalizer.json" in contents(out)

@@ -20,6 +20,7 @@ from tests.sources import chat, edit_json, load_tokenizer, notes_of, rows_of, sa
 
 FROM_FILES = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": "org/model"}
 OWN = "iter_0000010/tokenizer"
+NO_WEIGHTS = shutil.ignore_patterns("*.safetensors")
 NEW = ["<tool>", "<think>", "<end>"]
 
 
@@ -289,3 +290,47 @@ def test_an_export_with_no_end_token_says_how_to_give_one(tmp_path, out):
     assert "--set eos_token_id=N" in "".join(streamconv.plan(run, to="hf").notes)
     streamconv.convert(run, out, to="hf", set={"eos_token_id": 7})
     assert config_of(out)["eos_token_id"] == 7
+
+
+@pytest.mark.parametrize(("word", "is_the_same"), [("w", True), ("other", False)])
+def test_the_bare_vocabulary_of_a_run_gives_way_only_to_a_fuller_form_of_itself(word, is_the_same, base, tmp_path, out):
+    (folder := (run := save_run(tmp_path / "run")) / OWN).mkdir()
+    older_files(folder, **{"vocab.json": {f"{word}{n}": n for n in range(101)}})
+    streamconv.convert(run, out, to="hf", hf_config=base)
+    assert (out / "tokenizer.json").exists() == is_the_same != (out / "vocab.json").exists()
+    assert not is_the_same or chat(out) == "base"
+
+
+def test_a_stray_model_file_is_no_tokenizer(base, tmp_path, out):
+    ((run := save_run(tmp_path / "run")) / "quality_filter.model").write_text("x")
+    result = streamconv.convert(run, out, to="hf", hf_config=base)
+    assert chat(out) == "base" and len(embedding(out)) == 101 and "quality_filter.model" in result.summary.left_files
+
+
+def stops_at(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id
+
+
+def test_an_end_token_that_is_set_is_where_generate_stops(out):
+    streamconv.convert(tiny("llama").path, out, to="hf", set="eos_token_id=9")
+    assert stops_at(out) == 9
+
+
+def test_an_export_gives_the_end_token_to_a_generation_config_without_one(base, tmp_path, out):
+    (base / "generation_config.json").write_text('{"do_sample": true}')
+    streamconv.convert(base, ranks := tmp_path / "ranks", to="megatron")
+    streamconv.convert(ranks, out, to="hf")
+    assert stops_at(out) == 2
+
+
+def test_configs_within_an_iteration_travel(base, tmp_path, out):
+    shutil.copytree(base, (run := save_run(tmp_path / "run")) / "iter_0000010", ignore=NO_WEIGHTS, dirs_exist_ok=True)
+    edit_json(run / "iter_0000010/generation_config.json", eos_token_id=[2, 50])
+    streamconv.convert(run, out, to="hf")
+    assert stops_at(out) == [2, 50]
+
+
+def test_a_tokenizer_whose_class_comes_from_another_model_is_refused(base, tmp_path, refused):
+    older_files(given := tiny("gpt2").copy(tmp_path / "gpt2"))
+    assert "names no tokenizer_class" in refused(base, "--to", "hf", "--tokenizer", given)
+    assert streamconv.plan(tiny("gpt2").path, to="hf", tokenizer=given).size

@@ -155,8 +155,7 @@ def test_the_page_on_families_lists_every_role_and_block():
     assert [word for word in words | {kind.__name__ for kind in composed.KINDS} if f"`{word}`" not in page] == []
 
 
-def test_an_edit_of_a_module_that_the_family_file_imports_makes_another_job(tmp_path, out, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
+def test_an_edit_of_a_module_that_the_family_file_imports_makes_another_job(tmp_path, out):
     (package := tmp_path / "house_families").mkdir()
     (package / "__init__.py").write_text("")
     (package / "keys.py").write_text("from .numbers import EPSILON\n")

@@ -71,6 +71,8 @@ CEREBRAS = Dialect(
         **dict.fromkeys(("pos_scaling_factor", "embeddings_scale", "output_logits_scale"), 1),
         "use_position_embedding": True,
         "position_embedding_offset": 0,
+        **dict.fromkeys(("attention_logits_alpha", "output_logits_alpha"), 1),
+        **dict.fromkeys(("attention_logit_softcapping", "final_logit_softcapping")),
     },
     inert=(
         *("initializer", "embedding_initializer", "output_layer_initializer", "initializer_range"),

@@ -15,7 +15,6 @@ from streamconv.errors import RefusedError, some
 from streamconv.families.mpt import MPT
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
-from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
 from streamconv.model.settings import flattened
@@ -50,10 +49,8 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
             raise
         ledger.problems += error.problems
         return Model(format=checkpoint.format, carried=_tensors(checkpoint, ledger))
-    if reading.unknown:
-        ledger.notes.append(
-            f"{file.name} has settings that the Model Zoo's GPT model does not read: {listed(reading.unknown)}."
-        )
+    is_translated = needs.tensors != "shown" and not needs.target.startswith("cerebras")
+    unknown = configs.account_for_run(reading.unknown, CONFIG in checkpoint.beside, is_translated, "", ledger)
     release = checkpoint.format
     if job.config_only:
         tensors = stand_ins(arch)
@@ -73,6 +70,7 @@ def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Mode
         architecture=arch,
         tensors=tensors,
         config=config,
+        unknown=unknown,
         dialect=CEREBRAS if config is None else MPT.dialect,
         files=companions.travelling(checkpoint),
         native=Params(document | {SECTION: overridden(params, keys_between(CEREBRAS, reading.architecture, arch))}),

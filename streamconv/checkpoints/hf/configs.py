@@ -1,12 +1,13 @@
 """A source's config.json: the account of its keys, and its agreement with the source's own description."""
 
+import shlex
 from typing import Any
 
 from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.hf.overrides import overridden
+from streamconv.checkpoints.hf.overrides import PARAMETERS, SCALING, THETA, overridden
 from streamconv.families import FAMILIES
 from streamconv.job import Job, suggestion
 from streamconv.model.architecture import Architecture
@@ -14,9 +15,10 @@ from streamconv.model.config_keys import OF_SAMPLING
 from streamconv.model.family import Family
 from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
-from streamconv.model.settings import Config, Dialect, Reading, describe
+from streamconv.model.settings import Config, Dialect, Reading, describe, flattened
 from streamconv.model.ways_on import flags_for, keys_between
 
+WINDOW_SWITCHES = {"use_sliding_window", "max_window_layers"}
 # The entries of `auto_map` that make transformers run a model's own code.
 MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM")
 
@@ -27,8 +29,15 @@ def with_set(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[st
         return config
     changed = overridden(config, job.set)
     family = family_choice.of_config(changed, job)
-    known = dict.fromkeys([*config, *(family.dialect.keys if family else ())])
+    known = dict.fromkeys([*config, THETA, SCALING, PARAMETERS, *(family.dialect.keys if family else ())])
+    if config.get("layer_types") and job.set.keys() & WINDOW_SWITCHES and "layer_types" not in job.set:
+        ledger.refuse(
+            f"layer_types in {CONFIG} says which layers slide, whatever else is set. Add --set layer_types=null."
+        )
+    numbers = {key.rpartition(".")[2] for key, value in flattened(config).items() if type(value) in (int, float)}
     for key, value in job.set.items():
+        if isinstance(value, str) and key.rpartition(".")[2] in numbers:
+            ledger.refuse(f"--set {key} cannot be {value!r:.80}. Give a number, such as 1000000 or 1e-5.")
         if key in known or key.partition(".")[0] in known:
             continue
         if family is None:
@@ -57,7 +66,10 @@ def accounted(config: Config, family: Family, ledger: Ledger, is_translated: boo
     if family is FAMILIES.get(family.model_type) and not has_own_code:
         noted, unknown = noted | unknown, {}
     if noted and is_translated:
-        ledger.notes.append(f"Only {CONFIG} holds these, which do not change transformers' logits: {listed(noted)}.")
+        ledger.notes.append(
+            f"Only {CONFIG} holds these, with which transformers' model does not compute. Training, "
+            f"a cache or a serving engine may: {listed(noted)}."
+        )
     if has_own_code and is_translated:
         ledger.notes.append(
             f"{CONFIG} names remote code, which is not read. The model is taken to be a {family.model_type}."
@@ -79,10 +91,30 @@ def accounted(config: Config, family: Family, ledger: Ledger, is_translated: boo
     return Reading(reading.architecture, unknown)
 
 
-def made_for_set(arch: Architecture, source: Dialect, job: Job, ledger: Ledger) -> dict[str, Any]:
-    """A config for a source that has none, so that --set has keys to change."""
-    family = family_choice.of_config(job.set, job) or family_choice.of_architecture(arch, source, job, ledger)
-    return family.config(arch)
+def account_for_run(
+    unknown: dict[str, Any], is_vouched_for: bool, is_translated: bool, fate: str, ledger: Ledger
+) -> dict[str, Any]:
+    """Refuses or names a run's own settings that are in no class. Returns those that are set and not vouched for."""
+    doubtful = {} if is_vouched_for else {key: value for key, value in unknown.items() if value}
+    if doubtful and is_translated:
+        flags = " ".join(f"--ignore-setting {shlex.quote(key[:80])}" for key in list(doubtful)[:30])
+        ledger.refuse(
+            f"The run has settings that streamconv does not know, and that may change the model: {listed(doubtful)}. "
+            f"Give --hf-config with the model's folder to vouch for it. If they do not matter, give {flags}."
+        )
+    elif unknown:
+        fate = fate or "They are taken to be harmless."
+        ledger.notes.append(f"The run has settings that streamconv does not know: {listed(unknown)}. {fate}")
+    return doubtful
+
+
+def family_for_set(arch: Architecture, source: Dialect, job: Job, ledger: Ledger, must_fit: bool) -> Family:
+    """The family in whose keys --set is read, for a source that has no config."""
+    if named := family_choice.of_config(job.set, job):
+        return named
+    if must_fit:
+        return family_choice.of_architecture(arch, source, job, ledger)
+    return min(family_choice.known(job).values(), key=lambda family: len(family.dialect.cannot_express(arch)))
 
 
 def settled(arch: Architecture, family: Family, job: Job) -> Architecture:

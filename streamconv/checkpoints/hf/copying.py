@@ -25,8 +25,8 @@ def unchecked(model: Model, ledger: Ledger) -> Model:
     )
 
 
-def checked(naming: Naming, ledger: Ledger) -> Model:
-    """Carries every tensor by name, after checking those that the config describes. Others are carried too."""
+def checked(naming: Naming, ledger: Ledger, carries_rest: bool) -> Model:
+    """Carries every tensor by name, after checking those that the config describes."""
     inventory, arch, order = ledger.inventory, naming.model.arch, list(ledger.inventory.unclaimed)
     carried, names, examples = {}, {}, {}
     for stored in naming.stored:
@@ -36,7 +36,8 @@ def checked(naming: Naming, ledger: Ledger) -> Model:
     for name, tensor in list(inventory.unclaimed.items()):  # a .bin file stores a tied head as a second name
         if arch.tied and isinstance(tensor, View) and tensor.is_alias_of(examples.get(EMBEDDING)):
             inventory.leave(name, "the same bytes as the embedding")
-    carried |= inventory.take_rest()
+    if carries_rest:
+        carried |= inventory.take_rest()
     inventory.close(CONFIG)
     precise = precise_roles(examples, arch, main_dtype(carried.values()))
     return replace(

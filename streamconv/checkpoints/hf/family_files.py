@@ -6,7 +6,7 @@ import importlib.util
 import runpy
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
@@ -20,6 +20,13 @@ _imported: dict[str, bytes] = {}  # each module's code when a family file last r
 
 def code_of(path: Path) -> dict[str, bytes]:
     """The file's code under its name, and that of each module that it imports, directly or not, under the module's."""
+    with suppress(Exception):  # it may change where modules are looked for. Planning reports a failure
+        families_in(path.absolute())
+    with _importing_beside(path):
+        return _code_of(path)
+
+
+def _code_of(path: Path) -> dict[str, bytes]:
     found = {path.name: path.read_bytes()}
     waiting = list(_imports(found[path.name], ""))
     while waiting:
@@ -31,7 +38,19 @@ def code_of(path: Path) -> dict[str, bytes]:
 
 
 def families_in(path: Path) -> list[Family]:
-    return _run(path, tuple(code_of(path).items()))
+    with _importing_beside(path):
+        return _run(path, tuple(_code_of(path).items()))
+
+
+@contextmanager
+def _importing_beside(path: Path) -> Iterator[None]:
+    """Lets the file import the modules in its own folder."""
+    sys.path.append(folder := str(path.absolute().parent))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            del sys.path[-1 - sys.path[::-1].index(folder)]
 
 
 @functools.lru_cache(8)

@@ -7,6 +7,7 @@ from streamconv.errors import RefusedError
 
 THETA, SCALING, PARAMETERS = "rope_theta", "rope_scaling", "rope_parameters"
 KINDS = ("rope_type", "type")
+NO_SCALING = (THETA, "partial_rotary_factor")  # transformers 5 keeps these in the same section
 
 
 def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -14,7 +15,16 @@ def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, 
     changed = dict(config)
     for key, value in sorted(keys.items(), key=lambda item: (item[0].count("."), item[0] == THETA)):
         section, _, name = key.partition(".")
-        if section in (THETA, SCALING, PARAMETERS):
+        parameters = changed.get(PARAMETERS) if isinstance(changed.get(PARAMETERS), dict) else {}
+        kinds_of_layer = [kind for kind, rope in (parameters or {}).items() if isinstance(rope, dict)]
+        if kinds_of_layer and section in (THETA, SCALING, PARAMETERS):
+            if section != PARAMETERS or (name and name.partition(".")[0] not in kinds_of_layer):
+                raise RefusedError(
+                    f"--set {key} means nothing: this config has a rope for each kind of layer. "
+                    f"Give the whole path, as in --set {PARAMETERS}.{kinds_of_layer[0]}.{THETA}=N."
+                )
+            changed = _with_key(changed, key, value)
+        elif section in (THETA, SCALING, PARAMETERS):
             changed |= _with_rope(changed, section, name, value)
         else:
             changed = _with_key(changed, key, value)
@@ -43,14 +53,14 @@ def _with_rope(config: dict[str, Any], section: str, name: str, value: Any) -> d
         for key in names:
             rope = _with_key(rope, key, value, is_section=True)
     elif isinstance(value, dict | None):
-        rope = ({THETA: rope[THETA]} if THETA in rope else {}) | (value or {})
+        rope = {key: rope[key] for key in NO_SCALING if key in rope} | (value or {})
     else:
         raise RefusedError(f'--set {section} must be null or a mapping, such as {{"rope_type":"linear","factor":2.0}}.')
     scaling = {key: item for key, item in rope.items() if key != THETA}
     spelt = {
         THETA: rope.get(THETA),
         SCALING: scaling or None,
-        PARAMETERS: rope if scaling else rope | {KINDS[0]: "default"},
+        PARAMETERS: rope if rope.keys() & KINDS else rope | {KINDS[0]: "default"},
     }
     if config.get(PARAMETERS):
         return {key: item for key, item in spelt.items() if config.get(key) is not None}

@@ -11,6 +11,7 @@ from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, copying, family_choice, naming, quantised, shards
 from streamconv.errors import RefusedError
 from streamconv.job import Job
+from streamconv.model.architecture import Architecture
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
@@ -39,7 +40,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config and (needs_roles or _matches_family(config, family, job, needs, ledger))):
+    if not (family and config and (needs_roles or _matches_family(config, given or {}, family, needs, ledger))):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
     if needs.tensors == "by name":  # the config stays with the tensors, so none of its keys is lost
@@ -52,7 +53,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
         return replace(model, tensors={}, carried=dict(model.named_tensors())) if needs.tensors == "by name" else model
     named = naming.Naming(replace(model, architecture=arch), family, ledger)
     if needs.tensors == "by name":
-        return copying.checked(named, ledger)
+        return copying.checked(named, ledger, carries_rest=not _set_takes_roles_away(given or {}, arch, family, job))
     model = named.by_role()
     if needs.tensors == "shown":  # inspect reports problems; only convert refuses
         model = replace(model, carried=inventory.take_rest())
@@ -83,10 +84,13 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     return unwrap
 
 
-def _matches_family(config: dict[str, Any], family: Family, job: Job, needs: Needs, ledger: Ledger) -> bool:
+def _matches_family(
+    config: dict[str, Any], given: dict[str, Any], family: Family, needs: Needs, ledger: Ledger
+) -> bool:
     """Whether the family describes this checkpoint.
 
-    False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family.
+    False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family, unless
+    --set has brought that setting into the `given` config.
     """
     try:
         family.dialect.account_for(
@@ -95,8 +99,23 @@ def _matches_family(config: dict[str, Any], family: Family, job: Job, needs: Nee
     except RefusedError as error:
         if needs.tensors == "shown":
             ledger.notes += error.problems
-        elif of_set := [p for p in error.problems if any(key.rpartition(".")[2] in p for key in job.set)]:
+        elif of_set := [problem for problem in error.problems if problem not in _problems_of(given, family)]:
             ledger.problems += of_set
         return False
     classes = config.get("architectures") or [family.architecture]
     return isinstance(classes, list) and bool(family.class_named(classes[0])) and not quantised.scheme(config, ledger)
+
+
+def _problems_of(config: dict[str, Any], family: Family) -> tuple[str, ...]:
+    try:
+        family.dialect.read(config, CONFIG)
+    except RefusedError as error:
+        return error.problems
+    return ()
+
+
+def _set_takes_roles_away(given: dict[str, Any], arch: Architecture, family: Family, job: Job) -> bool:
+    """Whether --set leaves tensors that transformers would not load, as fewer layers or a tied head do."""
+    if not job.set or _problems_of(given, family):
+        return False
+    return bool(family.dialect.read(given, CONFIG).parameters.keys() - arch.parameters.keys())

@@ -7,7 +7,7 @@ from streamconv.errors import RefusedError, some
 from streamconv.storage import Folder
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-SHARD = r"\d-of-0*([2-9]|[1-9]\d)"
+SHARD = r"\d[-_]of[-_]0*([2-9]|[1-9]\d)"
 RANK_FOLDER = r"(^|_)(mp|tp|pp)_rank_\d+"
 RANK_NUMBER = r"(?i)(?<![a-z])(rank|shard|part|tp|pp|consolidated\.)[-_]?(\d+)(?![a-z\d])"
 MERGE = "Merge the ranks with the trainer that saved them, and convert the result."

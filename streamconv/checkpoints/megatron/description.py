@@ -22,7 +22,6 @@ from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
 from streamconv.model.family import Family
-from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
 from streamconv.model.settings import Dialect, describe
 from streamconv.model.ways_on import keys_between
@@ -30,6 +29,7 @@ from streamconv.model.ways_on import keys_between
 # Training always saves these. Converters often save a handful of sizes and no more.
 ESSENTIAL = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "max_position_embeddings", "swiglu")
 LENGTH = "max_position_embeddings"
+GUESSED_LENGTH = "streamconv_guessed_length"  # a reshard leaves this in the args of a run that did not know its context
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -40,6 +40,7 @@ class Description(Struct, frozen=True, kw_only=True):
     config: dict[str, Any] | None
     dialect: Dialect
     unknown: dict[str, Any]
+    vouched: Args
     knows_vocab: bool
 
 
@@ -58,7 +59,8 @@ def described(
         by_config, unknown = reading.architecture, reading.unknown
     is_vouched_for = by_config is not None
 
-    knows_length = trainer_spellings.knows_context_length(args)
+    knows_length = LENGTH in job.set or (trainer_spellings.knows_context_length(args) and not args.get(GUESSED_LENGTH))
+    args = {key: value for key, value in args.items() if key != GUESSED_LENGTH}
     args, spelt = _with_run_config(args, checkpoint, is_vouched_for)
     args = without_unread_scaling(args)
     stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))
@@ -72,14 +74,19 @@ def described(
         reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
         readings[where] = reading.architecture
         unknown_args |= reading.unknown
-    unknown |= _account_for(unknown_args, is_vouched_for, needs, ledger)
+    fate = "They stay in the args, and are not in the flags file." if needs.keeps_args else ""
+    unknown |= configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
 
     first = next(iter(readings))
     source = dialect_for(readings[first])
     if job.set and config is None:
-        config = configs.with_set(configs.made_for_set(readings[first], source, job, ledger), job, ledger)
-        family = family_choice.required(config, job)
-        by_config = configs.accounted(config or {}, family, ledger, needs.translates_args).architecture
+        family = configs.family_for_set(readings[first], source, job, ledger, must_fit=needs.translates_args)
+        made = configs.with_set(family.config(readings[first]), job, ledger) or {}
+        as_set = configs.accounted(made, family, ledger, needs.translates_args).architecture
+        if needs.translates_args:  # in a Megatron output, this config would vouch for the args that it was made from
+            config, by_config = made, as_set
+        elif lost := [key for key in job.set if key.partition(".")[0] not in family.dialect.mapped_keys]:
+            ledger.notes.append(f"The run has no {CONFIG} to hold {some(lost)}. Set that when you export it.")
     if family and job.set:
         as_saved = readings[first]
         readings = {where: configs.settled(reading, family, job) for where, reading in readings.items()}
@@ -96,17 +103,18 @@ def described(
     if by_config and family and config:
         config, by_config = _brought_up_to_date(config, family, by_config, arch, ledger)
         ledger.problems += configs.disagreements(arch, source, first, by_config, family)
-    if not (knows_length or is_vouched_for or LENGTH in job.set) and arch.positions == "rope" and needs.translates_args:
+    if not (knows_length or is_vouched_for) and arch.positions == "rope" and needs.translates_args:
         ledger.notes.append(
             f"The run does not say its context length, so {LENGTH} is the length that it trained at, "
             f"{arch.max_positions:,}. For the model's own, give --hf-config or --set {LENGTH}=N."
         )
     return Description(
         architecture=arch,
-        args={key: value for key, value in unknown_args.items() if key not in opaque} | args,
+        args=unknown_args | args | ({} if knows_length or is_vouched_for else {GUESSED_LENGTH: True}),
         config=config,
-        dialect=family.dialect if family else source,
+        dialect=family.dialect if family and config else source,
         unknown=unknown,
+        vouched={key: value for key, value in unknown_args.items() if value and is_vouched_for},
         knows_vocab=tokens.is_known,
     )
 
@@ -140,26 +148,6 @@ def _completed(args: Args, by_config: Architecture | None, where: str) -> Args:
     if by_config is None:
         raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
     return dialect_for(by_config).write(by_config) | {key: value for key, value in args.items() if value is not None}
-
-
-def _account_for(unknown: Args, is_vouched_for: bool, needs: Needs, ledger: Ledger) -> Args:
-    """Refuses or names the args that are in no class. Returns those that are set, and that no config vouches for."""
-    doubtful = {} if is_vouched_for else {key: value for key, value in unknown.items() if value}
-    if doubtful and needs.translates_args:
-        ledger.refuse(
-            f"The run has settings that streamconv does not know, and that may change the model: {listed(doubtful)}. "
-            "Give --hf-config with the model's folder to vouch for it. If they do not matter, give "
-            + " ".join(f"--ignore-setting {key:.80}" for key in list(doubtful)[:30])
-            + "."
-        )
-    elif unknown:
-        fate = (
-            "They stay in the args, and are not in the flags file."
-            if needs.keeps_args
-            else "They are taken to be harmless."
-        )
-        ledger.notes.append(f"The run has settings that streamconv does not know: {listed(unknown)}. {fate}")
-    return doubtful
 
 
 def _brought_up_to_date(

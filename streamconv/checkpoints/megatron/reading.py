@@ -48,8 +48,9 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
             "--extra-vocab must know where the tokens end, and the run does not say. "
             "Give --hf-config, or --set vocab_size=N."
         )
+    caveats = tuple(note for block in arch.used for note in block.export_notes(arch, args))
     if needs.translates_args:
-        ledger.notes += [note for block in arch.used for note in block.export_notes(arch, args)]
+        ledger.notes += caveats
     states: States = {}
     progress = None
     if training.is_wanted(saved, job, needs, ledger) and not ledger.problems:
@@ -70,6 +71,8 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         config=found.config,
         dialect=found.dialect,
         unknown=found.unknown,
+        vouched=found.vouched,
+        caveats=caveats,
         files=companions.travelling(checkpoint),
         layout=layout.summary(arch),
         native=run,

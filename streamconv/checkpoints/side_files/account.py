@@ -36,13 +36,15 @@ class FileAccount:
         self.entries = _entries(checkpoint)
         self.copies: dict[str, File] = {}
         self.lost_metadata: dict[str, str] = {}
-        paths = [*self.entries, *checkpoint.copies]
+        paths = [*self.entries, *checkpoint.copies, *checkpoint.beside]
         ledger.inventory.file_globs = {
             glob for glob in job.drop if any(names(glob, path) or _leads_into(glob, path) for path in paths)
         }
 
     def with_files(self, model: Model, keeps_metadata: bool) -> Model:
         """The model with what --copy adds, and with the `__metadata__` of its safetensors files."""
+        unwanted = [path for path in model.files if path in self.job.drop and self._is_dropped(path)]  # by no wildcard
+        model = replace(model, files={path: file for path, file in model.files.items() if path not in unwanted})
         if any(stated not in ({}, {"format": "pt"}) for stated in self.ledger.files_read.values()):
             from streamconv.checkpoints.hf import metadata
 

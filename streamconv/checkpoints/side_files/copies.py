@@ -16,8 +16,8 @@ from streamconv.strays import TEMPLATES, misleading
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def matching(globs: Sequence[str], checkpoint: Checkpoint, others: Sequence[Folder]) -> dict[str, File]:
-    """The files that the globs name in the source. A glob that names none there is tried in the `others`."""
+def matching(globs: Sequence[str], checkpoint: Checkpoint) -> dict[str, File]:
+    """The files that the globs name in the source."""
     found: dict[str, File] = {}
     problems = []
     for glob in globs:
@@ -25,8 +25,6 @@ def matching(globs: Sequence[str], checkpoint: Checkpoint, others: Sequence[Fold
         files: dict[str, File] = {}
         for folder in reversed(checkpoint.folders):
             files |= _below(_without_saves(folder, checkpoint), parts)
-        for folder in others:
-            files = files or _below(folder, parts)
         if not files:
             problems.append(
                 f"--copy {glob} matches no side file in {checkpoint.folders[-1].url}. Give a path within that folder; "

@@ -3,8 +3,10 @@
 from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint, Tokenizer
+from streamconv.checkpoints.side_files.layout_files import is_of_saves
 from streamconv.checkpoints.side_files.names import (
     TOKENIZER_CONFIG,
+    WEIGHTS,
     companions_in,
     is_of_model,
     is_of_tokenizer,
@@ -37,8 +39,8 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 
         tokenizers = choice.ranked(tokenizers)
 
-    # Of two configs or licences with one name, --hf-config's is taken, and else the one beside the run.
-    of_model = [folder for folder in (*own, *described) if folder.url != checkpoint.url or folder is own[-1]]
+    # Of two configs or licences with one name, --hf-config's is taken, and else the one nearest to the weights.
+    of_model = [*own[: -len(checkpoint.folders)], *reversed(checkpoint.folders), *described]
     beside = {name: file for folder in of_model for name, file in folder.files.items() if is_of_model(name)} | config
     beside |= tokenizers[0].files if tokenizers else {}
     consulted = tuple(file for files in found.values() for file in files.values())
@@ -46,12 +48,24 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         from streamconv.checkpoints.side_files import remote_code
 
         beside |= remote_code.named_in(beside, of_model[::-1], tokenizers[0].folder if tokenizers else None)
+    consulted += _other_weights(checkpoint)
     checkpoint = replace(checkpoint, beside=beside, tokenizers=tuple(tokenizers), consulted=consulted)
     if job.copy:
         from streamconv.checkpoints.side_files import copies
 
-        return replace(checkpoint, copies=copies.matching(job.copy, checkpoint, [*given, *described]))
+        return replace(checkpoint, copies=copies.matching(job.copy, checkpoint))
     return checkpoint
+
+
+def _other_weights(checkpoint: Checkpoint) -> tuple[File, ...]:
+    """The files of weights beside the source. One that appears later makes it another job, which then stops."""
+    files = [file for folder in checkpoint.folders for file in folder.files.values() if file.name.endswith(WEIGHTS)]
+    read = set(checkpoint.files.values())
+    if checkpoint.named or not (unread := [file for file in files if file not in read and not is_of_saves(file.name)]):
+        return ()
+    from streamconv.checkpoints.side_files.other_weights import holds_other_weights
+
+    return tuple(file for file in unread if holds_other_weights(file.name, checkpoint))
 
 
 def _described(job: Job) -> tuple[list[Folder], dict[str, File]]:

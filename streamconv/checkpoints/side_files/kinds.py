@@ -3,17 +3,26 @@
 import re
 
 from streamconv.checkpoints.side_files.layout_files import is_of_layout
+from streamconv.checkpoints.side_files.names import WEIGHTS
 
 DUPLICATE, TRAINING_STATE, RECORD = "another form of the weights", "training state", "a log, or another save"
 LAYOUT, OTHER = "written for the source's own layout", "not copied without --copy"
 
-WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 # transformers' own names, with a variant such as .fp16 and a shard's number.
 USUAL_WEIGHTS = (
     r"(model(?=.*\.safetensors)|pytorch_model(_fsdp)?)(\.(b?f|fp)\d+)?(\.safetensors)?(-\d+-of-\d+)?"
     r"\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 )
-DUPLICATE_STARTS = ("consolidated", "tf_model", "flax_model", "rust_model", "openvino", "ggml", "pytorch_model_fsdp_")
+DUPLICATE_STARTS = (
+    "consolidated.",
+    "consolidated-",
+    "tf_model",
+    "flax_model",
+    "rust_model",
+    "openvino",
+    "ggml",
+    "pytorch_model_fsdp_",
+)
 DUPLICATE_ENDS = (".gguf", ".onnx", ".onnx_data", ".tflite", ".mlmodel", ".mlpackage/", ".nemo", ".mdl")
 DUPLICATE_FOLDERS = ("original/", "onnx/", "coreml/", "metal/", "gguf/", "tflite/", "mlx/")
 STATE_STARTS = (

@@ -1,6 +1,7 @@
 """Weights beside the model's own, such as a value head. The job stops unless they are copied or dropped."""
 
 import glob
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -29,10 +30,15 @@ def among(
     }
     files = {path: file for path, file in unknown.items() if file and _holds_weights(path, checkpoint)}
     if is_one_file:  # the others in its folder may have nothing to do with it
+        _refuse_shard(checkpoint)
         return _complements(files, checkpoint)
     modules = _modules(rest, checkpoint, copied)
     folders = [path for path, file in unknown.items() if file is None and path not in modules]
-    inner = [] if checkpoint.is_run else _weights_in(folders, checkpoint)
+    if checkpoint.is_run:  # the folders of its iteration are listed already, and those beside the run may be anything
+        holders = {f"{path.partition('/')[0]}/" for path in checkpoint.files if _holds_weights(path, checkpoint)}
+        inner = [path for path in folders if path in holders]
+    else:
+        inner = _weights_in(folders, checkpoint)
     return sorted({*files, *modules, *inner})
 
 
@@ -44,6 +50,10 @@ def refuse_loss(paths: list[str], checkpoint: Checkpoint, ledger: Ledger) -> Non
             f"{checkpoint.folders[-1].url} has more of a model than is converted: {some(paths)}. "
             f"To carry that as it is, give {copy}. To leave it, give {drop}."
         )
+
+
+def holds_other_weights(name: str, checkpoint: Checkpoint) -> bool:
+    return kinds.kind_of(name) == kinds.OTHER and _holds_weights(name, checkpoint)
 
 
 def _holds_weights(path: str, checkpoint: Checkpoint) -> bool:
@@ -91,3 +101,16 @@ def _complements(files: Mapping[str, File], checkpoint: Checkpoint) -> list[str]
     alike = [path for path in files if path.endswith(ending) and ending in (".safetensors", ".bin")][:MOST_LOOKS]
     own = names(checkpoint.files[checkpoint.named]) if alike else set()
     return [path for path in alike if (theirs := names(files[path])) and own.isdisjoint(theirs)]
+
+
+def _refuse_shard(checkpoint: Checkpoint) -> None:
+    """Refuses the named file if others that differ from it only in a number hold the rest of its model."""
+    named, series = checkpoint.named, re.sub(r"\d+", "#", checkpoint.named)
+    numbered = {
+        name: f for name, f in checkpoint.files.items() if name != named and re.sub(r"\d+", "#", name) == series
+    }
+    if shards := _complements(numbered, checkpoint):
+        raise RefusedError(
+            f"{named} is one shard of a model, with {some(shards)}. Download or write their "
+            "model.safetensors.index.json, and give that as SRC."
+        )

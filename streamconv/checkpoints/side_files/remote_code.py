@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
-from streamconv.checkpoints.side_files.names import TOKENIZER_CONFIG
+from streamconv.checkpoints.side_files.names import TOKENIZER_CONFIG, WEIGHTS, is_of_model
 from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError
 from streamconv.storage import File, Folder
@@ -28,7 +28,16 @@ def named_in(beside: Mapping[str, File], folders: Sequence[Folder], tokenizer: F
                     f"The remote code needs both {other.url} and {file.url}, which differ and have one name. "
                     "Make them equal, or give --hf-config and --tokenizer the same folder."
                 )
+            if tokenizer and is_for_tokenizer:
+                code = _data_of(file, tokenizer) | code
     return code
+
+
+def _data_of(module: File, folder: Folder) -> dict[str, File]:
+    """The files beside a tokenizer's code that it names in quotes, such as a vocabulary with a name of its own."""
+    quoted = set(re.findall(r"""['"]([\w.-]+\.\w+)['"]""", module.read(0, LARGEST_CODE).decode(errors="replace")))
+    names = sorted(name for name in quoted & folder.files.keys() if not (is_of_model(name) or name.endswith(WEIGHTS)))
+    return {name: folder.files[name] for name in names if not name.startswith(".")}
 
 
 def _entries(beside: Mapping[str, File]) -> Iterator[tuple[str, bool]]:

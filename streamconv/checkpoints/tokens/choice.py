@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint, Tokenizer
+from streamconv.checkpoints.hf import family_choice
 from streamconv.checkpoints.side_files.names import FAST_TOKENIZER, TOKENIZER_CONFIG, is_vocabulary
+from streamconv.checkpoints.tokens.counting import count, vocabulary_of
 from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError
 from streamconv.job import Job
@@ -20,14 +22,32 @@ BYTE_TOKENIZERS = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer", "Di
 def ranked(tokenizers: list[Tokenizer]) -> list[Tokenizer]:
     """The tokenizers, with the one that travels moved to the front.
 
-    That is the first one that is whole, unless a later one has all its files and more.
+    That is the first one that is whole, unless a later one is a fuller form of it. A bare file that is no vocabulary
+    at all does not count beside a tokenizer.
     """
+    if any(not _is_bare(tokenizer) and _is_whole(tokenizer) for tokenizer in tokenizers):
+        tokenizers = [one for one in tokenizers if not _is_bare(one) or vocabulary_of(one.files, ()).size]
     whole = [tokenizer for tokenizer in tokenizers if _is_whole(tokenizer)]
     taken, *later = whole or [tokenizer for tokenizer in tokenizers if _has_vocabulary(tokenizer)] or tokenizers
     for other in later:
-        if taken.files.keys() < other.files.keys() and _are_equal(taken.files, other.files):
+        if _is_fuller_form(other, taken):
             taken = other
     return [taken, *(other for other in tokenizers if other is not taken)]
+
+
+def _is_bare(tokenizer: Tokenizer) -> bool:
+    """Whether it is only a vocabulary, as Megatron saves one for its own tokenizers."""
+    return _has_vocabulary(tokenizer) and not tokenizer.files.keys() & {FAST_TOKENIZER, TOKENIZER_CONFIG}
+
+
+def _is_fuller_form(other: Tokenizer, own: Tokenizer) -> bool:
+    if own.files.keys() < other.files.keys() and _are_equal(own.files, other.files):
+        return True
+    if not _is_bare(own) or _is_bare(other):
+        return False
+    bare = vocabulary_of(own.files, ())
+    full = vocabulary_of(other.files, bare.samples)
+    return bare.size <= full.size and bare.samples == full.ids
 
 
 def needs_no_vocabulary(config: File) -> bool:
@@ -45,6 +65,7 @@ def account_for(model: Model, checkpoint: Checkpoint, job: Job, ledger: Ledger) 
     if taken.option == "--tokenizer":
         if not any(other.folder.url == taken.folder.url and not other.option for other in checkpoint.tokenizers):
             _require_room(model, taken, job, ledger)
+            _require_own_class(model, taken, job, ledger)
     elif not taken.option:
         for other in [other for other in others if other.option]:
             _require_clear_template(taken, other, checkpoint, job, ledger)
@@ -52,20 +73,18 @@ def account_for(model: Model, checkpoint: Checkpoint, job: Job, ledger: Ledger) 
         whose = f"that of {taken.option}" if taken.option else "the source's own"
         way = "" if job.tokenizer else " --tokenizer DIR chooses another."
         ledger.notes.append(
-            f"The tokenizer and its chat template are {whose}, from {taken.folder.url}. No file of the one in "
+            f"The tokenizer is {whose}, with any chat template, from {taken.folder.url}. No file of the one in "
             f"{' or '.join(dict.fromkeys(other.folder.url for other in others))} is mixed in.{way}"
         )
 
 
 def _require_room(model: Model, tokenizer: Tokenizer, job: Job, ledger: Ledger) -> None:
-    from streamconv.checkpoints.tokens.counting import count
-
     config = model.config or {}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     rows = model.arch.vocab if model.architecture else text.get("vocab_size")
     found = count(tokenizer)
     if type(rows) is int and found.tokens > rows:
-        more = found.tokens - rows + (job.extra_vocab or 0)
+        more = found.tokens - rows + ((job.extra_vocab or 0) if model.tensors else 0)
         ledger.refuse(
             f"--tokenizer {job.tokenizer} has {found.tokens:,} tokens, and the embedding has rows for {rows:,}. "
             f"Give the model's own tokenizer, or make room: --extra-vocab {more} does so on the way to Megatron, "
@@ -73,6 +92,25 @@ def _require_room(model: Model, tokenizer: Tokenizer, job: Job, ledger: Ledger) 
         )
     elif type(rows) is not int or not found.is_exact:
         ledger.notes.append("Whether the embedding has a row for each token of --tokenizer could not be checked.")
+
+
+def _require_own_class(model: Model, tokenizer: Tokenizer, job: Job, ledger: Ledger) -> None:
+    """Refuses a tokenizer that takes its class, and with it its special tokens, from the config of another model."""
+    files, beside = tokenizer.files, tokenizer.folder.files
+    settings = read_json(files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else {}
+    if settings.get("tokenizer_class") or settings.get("auto_map") or CONFIG not in beside:
+        return
+    theirs = read_json(beside[CONFIG])
+    if model.config:
+        fits = model.config.get("model_type") == theirs.get("model_type")
+    else:
+        family = family_choice.of_config(theirs, job)
+        fits = bool(family and model.architecture and not family.dialect.cannot_express(model.arch))
+    if not fits:
+        ledger.refuse(
+            f"--tokenizer {job.tokenizer} names no tokenizer_class, so beside this model it would load as another "
+            "tokenizer. Load it with AutoTokenizer, call `save_pretrained()`, and give that folder."
+        )
 
 
 def _require_clear_template(own: Tokenizer, other: Tokenizer, checkpoint: Checkpoint, job: Job, ledger: Ledger) -> None:

@@ -21,7 +21,7 @@ def with_token_ids(
     model: Model, checkpoint: Checkpoint, foreign: Collection[str], is_export: bool, job: Job, ledger: Ledger
 ) -> Model:
     """The model, with the ids of the tokenizer that travels. `foreign` are the configs from another folder than it."""
-    tokens = special(checkpoint.tokenizers[0])
+    tokens = special(checkpoint.tokenizers[0]) if checkpoint.tokenizers else Special({}, frozenset())
     limit = model.arch.vocab if model.architecture else None
     ids = {f"{role}_token_id": n for role, n in tokens.roles.items() if limit is None or n < limit}
     stops = (model.config or {}).get(EOS) is not None
@@ -37,12 +37,13 @@ def with_token_ids(
         changes = {key: value for key, value in changes.items() if key not in job.set}
         model = replace(model, config=model.config | changes)
         _say(CONFIG, changes, ledger)
-    if GENERATION_CONFIG in checkpoint.beside:
+    if GENERATION_CONFIG in checkpoint.beside and GENERATION_CONFIG in model.files:
         generation = read_json(checkpoint.beside[GENERATION_CONFIG])
         stops = stops or generation.get(EOS) is not None
-        if changes := _changes(generation, ids, tokens, GENERATION_CONFIG in foreign):
+        changes = _changes(generation, ids, tokens, GENERATION_CONFIG in foreign)
+        _say(GENERATION_CONFIG, {key: value for key, value in changes.items() if key not in job.set}, ledger)
+        if changes := changes | {key: value for key, value in job.set.items() if key.endswith("_token_id")}:
             model = replace(model, files=model.files | {GENERATION_CONFIG: literal(json_bytes(generation | changes))})
-            _say(GENERATION_CONFIG, changes, ledger)
     if is_export and not stops and EOS not in ids and model.architecture:
         ledger.notes.append(f"The tokenizer names no end token, so generate() may not stop. --set {EOS}=N gives one.")
     return model

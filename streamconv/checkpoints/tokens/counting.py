@@ -40,7 +40,7 @@ def count(tokenizer: Tokenizer, more: Collection[str] = ()) -> Count:
     files = tokenizer.files
     settings, added = _settings(files), _added(files)
     named = {*_named_tokens(settings), *more}
-    found = _vocabulary(files, named)
+    found = vocabulary_of(files, named)
     tokens = max([found.size, *(n + 1 for n in added.values())])
     if found.is_exact:
         tokens += len(named - found.ids.keys() - added.keys())
@@ -57,13 +57,13 @@ def special(tokenizer: Tokenizer) -> Special:
         ids = _added_at_head(files[FAST_TOKENIZER]) | ids
     roles: dict[str, int] = {}
     if not ids.keys() >= set(named.values()) or not (named or FAST_TOKENIZER in files):
-        found = _vocabulary(files, set(named.values()))
+        found = vocabulary_of(files, set(named.values()))
         ids, roles = found.ids | ids, {} if named else found.roles
     roles = roles | {role: ids[text] for role, text in named.items() if text in ids}
     return Special(roles, frozenset(ids.values()))
 
 
-def _vocabulary(files: Mapping[str, File], wanted: Collection[str]) -> Vocabulary:
+def vocabulary_of(files: Mapping[str, File], wanted: Collection[str]) -> Vocabulary:
     """The vocabulary of tokenizer.json, which transformers prefers, and without one the largest."""
     names = [FAST_TOKENIZER] if FAST_TOKENIZER in files else filter(is_vocabulary, files)
     found = (vocabularies.read(files[name], wanted) for name in names)

@@ -18,13 +18,15 @@ ROLE_FIELDS = {"bos": (41, 1), "eos": (42, 2), "pad": (43, -1)}
 class Vocabulary(Struct, frozen=True):
     """What is kept of a vocabulary: one more than its largest id, and the ids of the tokens that were asked for.
 
-    `roles` are the ids of bos, eos and pad, if the file itself says which they are.
+    `roles` are the ids of bos, eos and pad, if the file itself says which they are. `samples` are a few tokens, by
+    which the same vocabulary is known in another form.
     """
 
     size: int = 0
     ids: dict[str, int] = {}
     is_exact: bool = False
     roles: dict[str, int] = {}
+    samples: dict[str, int] = {}
 
 
 class AddedToken(Struct, gc=False):
@@ -78,7 +80,12 @@ def _parsed(name: str, data: bytes, wanted: Collection[str]) -> Vocabulary:
 
 
 def _of(ids: Mapping[str, int], wanted: Collection[str]) -> Vocabulary:
-    return Vocabulary(max(ids.values(), default=-1) + 1, {token: ids[token] for token in wanted if token in ids}, True)
+    size, found = max(ids.values(), default=-1) + 1, {token: ids[token] for token in wanted if token in ids}
+    return Vocabulary(size, found, True, samples={token: n for token, n in ids.items() if _is_sampled(n)})
+
+
+def _is_sampled(number: int) -> bool:
+    return number % 47 == 46  # the first few are special tokens, which libraries may rename
 
 
 def _fast(file: File, wanted: Collection[str]) -> Vocabulary:
@@ -92,17 +99,22 @@ def _fast(file: File, wanted: Collection[str]) -> Vocabulary:
 
 
 def _sentencepiece(data: bytes, wanted: Collection[str]) -> Vocabulary:
-    size, ids, spec = 0, {}, {}
+    size, ids, spec, samples = 0, {}, {}, {}
     for number, value in _fields(data):
         if number == PIECES and isinstance(value, bytes):
             text = next((text for field, text in _fields(value) if field == PIECE_TEXT), None)
-            if isinstance(text, bytes) and (piece := text.decode(errors="replace")) in wanted:
+            piece = text.decode(errors="replace") if isinstance(text, bytes) else ""
+            if piece in wanted:
                 ids[piece] = size
+            if _is_sampled(size):
+                samples[piece] = size
             size += 1
         elif number == TRAINER_SPEC and isinstance(value, bytes):
             spec = dict(_fields(value))
     roles = {role: spec.get(field, default) for role, (field, default) in ROLE_FIELDS.items()}
-    return Vocabulary(size, ids, True, {role: n for role, n in roles.items() if type(n) is int and 0 <= n < size})
+    return Vocabulary(
+        size, ids, True, {role: n for role, n in roles.items() if type(n) is int and 0 <= n < size}, samples
+    )
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
