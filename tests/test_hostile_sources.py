@@ -57,6 +57,7 @@ def test_args_stay_text_in_the_flags_file(tmp_path, cli):
 
 def test_an_arg_cannot_add_flags_of_its_own(tmp_path, cli, refused):
     cli("convert", tiny("mixtral").path, source := tmp_path / "m", "--to", "megatron")
+    (source / "config.json").unlink()
     state = torch.load(path := source / "release/mp_rank_00/model_optim_rng.pt", weights_only=False)
     state["args"].moe_router_load_balancing_type = ["none", "--spec", "their.module", "function"]
     torch.save(state, path)

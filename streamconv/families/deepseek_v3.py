@@ -3,7 +3,18 @@
 from streamconv.families.llama import LLAMA
 from streamconv.families.spellings import FUSED_EXPERTS, kv_heads, swiglu
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Derived, Key, also_read_as
+from streamconv.model.settings import Config, Derived, Fields, Key, also_read_as
+
+ROPE_DIM = Key("qk_rope_head_dim", 64)
+
+
+def _read_rope_dim(config: Config, fields: Fields) -> object:
+    """The rotated part of a head. transformers takes its frequencies from `head_dim`, if the config has that."""
+    size = ROPE_DIM.read(config, fields)
+    if config.get("head_dim") not in (None, size):
+        raise ValueError(f"head_dim is not the {size} of qk_rope_head_dim. Give --set head_dim={size}")
+    return size
+
 
 DEEPSEEK_V3 = LLAMA.variant(
     model_type="deepseek_v3",
@@ -15,7 +26,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "heads": Key("num_attention_heads", 128),
         "kv_heads": kv_heads(128),
         "head_dim": Key("qk_nope_head_dim", 128),
-        "rope_dim": also_read_as("head_dim", Key("qk_rope_head_dim", 64)),
+        "rope_dim": Derived("qk_rope_head_dim", _read_rope_dim, ROPE_DIM.write, ("head_dim",)),
         "value_dim": Key("v_head_dim", 128),
         "q_rank": Key("q_lora_rank", 1536, null=0),
         "kv_rank": Key("kv_lora_rank", 512),

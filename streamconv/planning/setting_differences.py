@@ -37,6 +37,7 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
             notes.append(f"Only the run has these, which streamconv does not know: {'; '.join(vouched)}.")
     mapped = _mapped_keys(a, job) | _mapped_keys(b, job)
     others = [key for key in _differing(left, right) if (key in left and key in right) or _is_telling(key, mapped)]
+    others = [key for key in others if (left.get(key) or right.get(key)) and a.config and b.config]
     if others and not found:
         notes.append(
             f"The configs also differ in {', '.join(others)}, which transformers' model does not compute with."

@@ -295,7 +295,7 @@ def test_too_few_args_or_an_ambiguous_family_ask_for_a_config(tmp_path, refused)
             "high_freq_factor 8.0",
         ),
         ("opt-350m", {}, "do_layer_norm_before"),
-        ("deepseek", {"num_experts_per_tok": 6}, "router_group_best"),
+        ("deepseek", {"num_experts_per_tok": 6}, "experts that score each of the n_group groups"),
     ],
 )
 def test_what_megatron_cannot_express_is_refused_by_name(name, config, field, tmp_path, refused):

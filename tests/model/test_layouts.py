@@ -12,6 +12,7 @@ from streamconv.job import Job
 from streamconv.model.rules import bind
 
 SMALL = {"num_hidden_layers": 2, "n_routed_experts": 4, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1}
+SMALL |= {"num_experts_per_tok": 2}
 DEEPSEEK = FAMILIES["deepseek_v3"].dialect.read(SMALL, "the config")
 
 

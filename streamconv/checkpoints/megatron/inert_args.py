@@ -35,7 +35,7 @@ _KEYS = _names(
     use_grouped_gemm_for_shared_expert use_inference_optimized_layers use_legacy_models use_mcore_models vocab_extra_ids
     """,
     # The structure of run_config.yaml. Its reader judges the class.
-    "_target_ extra_checkpoint_metadata",
+    "_target_ extra_checkpoint_metadata transformer",
     # How ranks communicate, and what overlaps with it.
     """
     align_grad_reduce align_param_gather batch_p2p_comm batch_p2p_sync create_all_gather_group

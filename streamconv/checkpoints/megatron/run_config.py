@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from streamconv.blocks.latent_attention import LatentAttention
 from streamconv.checkpoints.megatron.saved_args import OBJECT, is_plain, with_new_names
 from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3
 from streamconv.containers.damage import parsing
@@ -89,7 +90,7 @@ def _require_described(file: File, target: object, model: Args) -> None:
             f"settings say. {way_on}"
         )
     # Before release 0.4, Megatron-Bridge sets YaRN's numbers as attributes, which it does not save.
-    is_yarn = model.get("position_embedding_type") == "yarn" and not model.get("multi_latent_attention")
+    is_yarn = model.get("position_embedding_type") == "yarn" and not LatentAttention.is_in_args(model)
     if is_yarn and model.get(YARN_FACTOR) is None and str(target).startswith("megatron.bridge."):
         raise RefusedError(f"{file.url} says that the model has YaRN, and lacks its {YARN_FACTOR}. {way_on}")
 
@@ -137,8 +138,8 @@ def _with_activation(args: Args) -> Args:
 
 
 def _with_yarn(args: Args) -> Args:
-    """The args with one set of YaRN's numbers: latent attention reads the plain names, and other attention `yarn_*`."""
-    if args.get("multi_latent_attention"):
+    """The args with one set of YaRN's numbers: LatentAttention reads the plain names, and Attention `yarn_*`."""
+    if LatentAttention.is_in_args(args):
         return {key: value for key, value in args.items() if not key.startswith("yarn_")}
     args = {
         key: value for key, value in args.items() if key not in ("rotary_scaling_factor", "mscale", "mscale_all_dim")

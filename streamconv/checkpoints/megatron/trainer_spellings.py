@@ -1,5 +1,6 @@
 """The model settings that ms-swift, slime, miles and Pai-Megatron-Patch spell their own way, read as Megatron's."""
 
+from streamconv.blocks.latent_attention import LatentAttention
 from streamconv.errors import RefusedError
 from streamconv.families import spellings
 from streamconv.model.architecture import Architecture, Rope
@@ -76,7 +77,7 @@ def _of_swift(args: Args) -> Args:
     # With merge_lora the adapters are in the weights. Releases that have no LoRA for Megatron say "lora" all the same.
     if args.get("merge_lora") or "lora_rank" not in args:
         args |= {key: "full" for key in ("train_type", "tuner_type") if args.get(key) == "lora"}
-    if args.get("partial_rotary_factor") and not (args.get(SWIFT_ROPE) or args.get("multi_latent_attention")):
+    if args.get("partial_rotary_factor") and not (args.get(SWIFT_ROPE) or LatentAttention.is_in_args(args)):
         args["rotary_percent"] = args.pop("partial_rotary_factor")
     return args
 
@@ -98,7 +99,7 @@ def _of_pai(args: Args) -> Args:
     args = {key: value for key, value in args.items() if key not in IDLE_IN_PAI}
     if args.get("vocab_size") == -1:  # Megatron's tokenizer is a placeholder, beside Pai's own
         args |= {"vocab_size": None, "tokenizer_type": None}
-    if args.get("multi_latent_attention") and "mscale" not in args and "rope_type" not in args:
+    if LatentAttention.is_in_args(args) and "mscale" not in args and "rope_type" not in args:
         args |= {"mscale": 0.707, "mscale_all_dim": 0.707}  # its DeepSeek-V2 has these, and no flag for them
     # Its Llama 3.1 scales the rope in code. Only the length in their scripts tells that model from its Llama 3.
     is_llama3 = args["patch_tokenizer_type"] == "LLama3Tokenizer" and "use_rope_scaling" not in args

@@ -72,6 +72,10 @@ class FileAccount:
             copies.require_no_clash(self.copies, written, self.ledger)
         if self.ledger.inventory.is_incomplete:  # which files hold the model is not known
             return Left()
+        if self.checkpoint.format == "hf" and any(sign.isdigit() for sign in self.checkpoint.named):
+            from streamconv.checkpoints.side_files import other_weights
+
+            other_weights.refuse_shard(self.checkpoint)
         paths = set(written)
         carried = [file for path, file in (self.checkpoint.beside | self.copies).items() if path in paths]
         config, chosen = self.checkpoint.beside.get(CONFIG), self.checkpoint.files.get(self.checkpoint.chosen)

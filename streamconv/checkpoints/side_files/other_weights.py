@@ -30,7 +30,6 @@ def among(
     }
     files = {path: file for path, file in unknown.items() if file and _holds_weights(path, checkpoint)}
     if is_one_file:  # the others in its folder may have nothing to do with it
-        _refuse_shard(checkpoint)
         return _complements(files, checkpoint)
     modules = _modules(rest, checkpoint, copied)
     folders = [path for path, file in unknown.items() if file is None and path not in modules]
@@ -103,7 +102,7 @@ def _complements(files: Mapping[str, File], checkpoint: Checkpoint) -> list[str]
     return [path for path in alike if (theirs := names(files[path])) and own.isdisjoint(theirs)]
 
 
-def _refuse_shard(checkpoint: Checkpoint) -> None:
+def refuse_shard(checkpoint: Checkpoint) -> None:
     """Refuses the named file if others that differ from it only in a number hold the rest of its model."""
     named, series = checkpoint.named, re.sub(r"\d+", "#", checkpoint.named)
     numbered = {
