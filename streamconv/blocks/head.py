@@ -1,8 +1,9 @@
-"""The last norm, and the linear that gives the logits unless the embedding is tied to that."""
+"""The last norm, and the linear that gives the logits unless the embedding is tied to that or scores replace it."""
 
 from collections.abc import Iterator
 
 from streamconv.blocks.embedding import Embedding
+from streamconv.blocks.score import Score
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Block, MegatronLayout, Position
 from streamconv.model.roles import Parameter
@@ -17,7 +18,7 @@ class Head(Block, frozen=True):
     def parameters(self, arch: Architecture) -> Iterator[Parameter]:
         if self.final_norm:
             yield from arch.norm_parameters("final_norm", arch.hidden)
-        if not arch.tied:
+        if not (arch.tied or arch.block(Score).scored):
             yield Parameter("head", (arch.vocab, arch.block(Embedding).width(arch)))
 
     def summary(self, arch: Architecture) -> str:

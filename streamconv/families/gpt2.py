@@ -36,6 +36,7 @@ GPT2 = Family(
         *("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn"),
         *(f"summary_{name}" for name in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")),
     ),
+    classifiers={"sequence": "score", "token": "classifier"},
     base="transformer.",
     modules={"embedding": "wte", "positions": "wpe", "final_norm": "ln_f"},
     layers="h",

@@ -27,6 +27,8 @@ LLAMA = Family(
         "attention_dropout": Key("attention_dropout", 0.0),
     },
     only={"partial_rotary_factor": 1, "rope_interleaved": False},
+    classifiers={"sequence": "score", "token": "score"},
+    has_score_bias_key=True,
     base="model.",
     modules={"embedding": "embed_tokens", "final_norm": "norm"},
     layers="layers",

@@ -63,6 +63,7 @@ MPT = Family(
     since=(0, 1),
     formats=("cerebras-2.0", "cerebras-2.1", "cerebras-2.2"),
     headless="MptModel",
+    classifiers={"sequence": "score", "token": "classifier"},
     settings={
         "layers": also_read_as("num_hidden_layers", Key("n_layers", 24)),
         "hidden": also_read_as("hidden_size", Key("d_model", 2048)),

@@ -45,6 +45,7 @@ OPT = Family(
         "hidden_dropout": Key("dropout", 0.1),
     },
     noted={"layerdrop": 0, "activation_dropout": 0},
+    classifiers={"sequence": "score"},
     base="model.",
     modules={
         "embedding": "decoder.embed_tokens",

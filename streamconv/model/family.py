@@ -6,9 +6,10 @@ from typing import Any, TypedDict, Unpack
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.model import config_keys
+from streamconv.model import classifiers, config_keys
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Kinds
+from streamconv.model.classifiers import Scored
 from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Dialect, Key, Settings
@@ -37,6 +38,8 @@ class Changes(TypedDict, total=False):
     layers: str
     layer: Names
     head: str
+    classifiers: Mapping[Scored, str]
+    has_score_bias_key: bool
     other_modules: tuple[Names, ...]
     other_layer: tuple[Names, ...]
     copies: Mapping[str, str]
@@ -66,6 +69,8 @@ class Family(Struct, frozen=True, kw_only=True):
     layers: str
     layer: Names
     head: str = "lm_head"
+    classifiers: Mapping[Scored, str] = {}  # its classes with scores in place of the head: the name of that module
+    has_score_bias_key: bool = False  # whether the config can take the bias from its scores for each token
     other_modules: tuple[Names, ...] = ()  # other forms that are read, each where the checkpoint has its names
     other_layer: tuple[Names, ...] = ()
     copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
@@ -95,7 +100,9 @@ class Family(Struct, frozen=True, kw_only=True):
     @property
     def dialect(self) -> Dialect:
         inert = config_keys.INERT.union(self.inert, self.noted, config_keys.NOTED)
-        return Dialect(self.settings, {**config_keys.ONLY, **self.only}, self.blocks, inert, is_settable=True)
+        tied = self.settings.get("tied", False)
+        settings = {**self.settings, **classifiers.spelt(self.classifier_classes, self.has_score_bias_key, tied)}
+        return Dialect(settings, {**config_keys.ONLY, **self.only}, self.blocks, inert, is_settable=True)
 
     @property
     def noted_keys(self) -> dict[str, object]:
@@ -103,19 +110,29 @@ class Family(Struct, frozen=True, kw_only=True):
         mapped = {setting.name for setting in self.settings.values() if isinstance(setting, Key | Derived)}
         return {key: usual for key, usual in {**config_keys.NOTED, **self.noted}.items() if key not in mapped}
 
+    @property
+    def classifier_classes(self) -> dict[Scored, str]:
+        stem = self.architecture.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+        return {scored: stem + classifiers.ENDINGS[scored] for scored in self.classifiers}
+
+    def class_for(self, arch: Architecture) -> str:
+        """The class that has this model's head."""
+        return self.classifier_classes.get(classifiers.scored_in(arch), self.architecture)
+
     def class_named(self, name: object) -> str | None:
         """The family's class of that name, ignoring case: remote code has MPTModel where transformers has MptModel."""
-        return next(
-            (own for own in (self.architecture, self.headless) if own and own.lower() == str(name).lower()), None
-        )
+        classes = self.architecture, self.headless, *self.classifier_classes.values()
+        return next((own for own in classes if own and own.lower() == str(name).lower()), None)
 
     def config(self, architecture: Architecture) -> dict[str, Any]:
         return {"model_type": self.model_type, "architectures": [self.architecture]} | self.dialect.write(architecture)
 
-    def forms(self, base: str) -> list[list[Rule]]:
+    def forms(self, base: str, scored: Scored = "") -> list[list[Rule]]:
         """The rules that are written, then those of each other form."""
         layers = f"{base}{self.layers}.{{layer}}."
-        usual = [Rule(self.head, ("head",)), *_rules(base, self.modules), *_rules(layers, self.layer)]
+        score = self.classifiers.get(scored)
+        head = Rule(score, ("score",)) if score else Rule(self.head, ("head",))
+        usual = [head, *_rules(base, self.modules), *_rules(layers, self.layer)]
         others = [_rules(base, names) for names in self.other_modules]
         return [usual, *others, *(_rules(layers, names) for names in self.other_layer)]
 
@@ -124,6 +141,7 @@ class Family(Struct, frozen=True, kw_only=True):
             f"{base}{self.layers}.{layer}.{name}.weight": EMBEDDING if arch.tied else Role(module)
             for layer in range(arch.layers, arch.layers + arch.prediction_layers)
             for module, name in self.copies.items()
+            if arch.tied or Role(module) in arch.parameters
         }
 
     def repeated(self, arch: Architecture, base: str) -> dict[str, Role]:

@@ -76,12 +76,12 @@ def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger
         raise RefusedError(
             f"The source does not say its model_type, and {' and '.join(f.model_type for f in (first, *others))} fit. "
             "Give --hf-config with the model's folder, "
-            f"or --hf-class {' or '.join(f.architecture for f in (first, *others))}."
+            f"or --hf-class {' or '.join(f.class_for(arch) for f in (first, *others))}."
         )
     for family in [family for family in fitting if family is not first and family.model_type in _own(job)]:
         ledger.notes.append(
             f"The source does not say its model_type, and is written as {first.model_type}. "
-            f"For {family.model_type}, which fits too, give --hf-class {family.architecture}."
+            f"For {family.model_type}, which fits too, give --hf-class {family.class_for(arch)}."
         )
     return first
 

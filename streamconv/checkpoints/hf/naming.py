@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_checks
+from streamconv.model.classifiers import scored_in
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, precise_roles
@@ -24,7 +25,7 @@ class Naming:
         self.base = family.base if not names or any(name.startswith(family.base) for name in names) else ""
         self.model = self._without_absent_predictions(model, ledger)
         family_checks.require_known_roles(family, model.arch)
-        rules, *others = family.forms(self.base)
+        rules, *others = family.forms(self.base, scored_in(self.model.arch))
         for form in others:
             if self._is_stored(form[-1]):
                 rules += form

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from streamconv.checkpoints.hf import family_choice
 from streamconv.families.fp32_modules import kept_in_fp32
 from streamconv.job import Job
+from streamconv.model.classifiers import scored_in
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
@@ -40,7 +41,8 @@ def with_kept_tensors(model: Model, dtype: DType, job: Job, ledger: Ledger, is_f
 
 
 def _by_role(model: Model, family: Family) -> Named:
-    stored_tensors = bind(family.forms(family.base)[0], model.arch, f"The family {family.model_type}")
+    rules = family.forms(family.base, scored_in(model.arch))[0]
+    stored_tensors = bind(rules, model.arch, f"The family {family.model_type}")
     named: Named = [(stored.roles, stored.names()) for stored in stored_tensors]
     return named + [((role,), [name]) for name, role in family.repeated(model.arch, family.base).items()]
 

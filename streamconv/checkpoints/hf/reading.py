@@ -11,6 +11,7 @@ from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, copying, family_choice, naming, quantised, shards
 from streamconv.errors import RefusedError
 from streamconv.job import Job
+from streamconv.model.classifiers import scored_by
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
@@ -36,6 +37,10 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     family = family_choice.required(config, job) if needs_roles else family_choice.of_config(config, job)
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     config = quantised.resolve(config, job, needs, ledger)
+    if family and config and _has_value_head(config, family, ledger):
+        from streamconv.checkpoints.hf import value_heads
+
+        config = value_heads.as_scores(config, family, ledger)
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
@@ -58,6 +63,11 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
         model = replace(model, carried=inventory.take_rest())
     inventory.close(f"the {family.model_type} model in {CONFIG}")
     return model
+
+
+def _has_value_head(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
+    head = ledger.inventory.unclaimed.get(f"{family.head}.weight")
+    return head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
 
 
 def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) -> Callable[[str], str] | None:
@@ -87,6 +97,7 @@ def _matches_family(config: dict[str, Any], family: Family, job: Job, needs: Nee
     """Whether the family describes this checkpoint.
 
     False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family.
+    So is a classifier, unless it is shown.
     """
     try:
         family.dialect.account_for(
@@ -99,4 +110,5 @@ def _matches_family(config: dict[str, Any], family: Family, job: Job, needs: Nee
             ledger.problems += of_set
         return False
     classes = config.get("architectures") or [family.architecture]
-    return isinstance(classes, list) and bool(family.class_named(classes[0])) and not quantised.scheme(config, ledger)
+    own = family.class_named(classes[0]) if isinstance(classes, list) else None
+    return bool(own) and (needs.tensors == "shown" or not scored_by(own)) and not quantised.scheme(config, ledger)

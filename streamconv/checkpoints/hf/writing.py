@@ -12,6 +12,7 @@ from streamconv.containers import safetensors
 from streamconv.containers.documents import json_bytes
 from streamconv.errors import RefusedError
 from streamconv.job import Job
+from streamconv.model.classifiers import scored_in
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, with_dtype
 from streamconv.model.rules import bind, state_dict
@@ -88,10 +89,11 @@ def named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], di
     else:
         family, config = family_choice.required(model.config, job), model.config
     family_checks.require_known_roles(family, model.arch)
-    chosen = family.class_named(job.hf_class or family.architecture)
-    if not chosen:
-        classes = " or ".join(filter(None, (family.architecture, family.headless)))
-        raise RefusedError(f"--hf-class {job.hf_class} does not fit this model. Choose {classes}.")
+    usual = family.class_for(model.arch)
+    fitting = [usual, family.headless] if family.headless and usual == family.architecture else [usual]
+    chosen = family.class_named(job.hf_class or usual)
+    if chosen not in fitting:
+        raise RefusedError(f"--hf-class {job.hf_class} does not fit this model. Choose {' or '.join(fitting)}.")
     if caveat := family.caveat(model.arch):
         ledger.notes.append(caveat)
     is_headless = chosen == family.headless
@@ -101,7 +103,8 @@ def named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], di
     model = with_vocab_rows(model, model.arch.vocab, ledger)
     padding = family.settings.get("position_padding", 0)
     model = with_position_padding(model, padding if isinstance(padding, int) else 0, ledger)
-    tensors = state_dict(bind(family.forms(base)[0], model.arch, f"The family {family.model_type}"), model.tensors)
+    rules = family.forms(base, scored_in(model.arch))[0]
+    tensors = state_dict(bind(rules, model.arch, f"The family {family.model_type}"), model.tensors)
     tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
     listed = config.get("architectures")
     is_named = isinstance(listed, list) and [family.class_named(name) for name in listed] == [chosen]

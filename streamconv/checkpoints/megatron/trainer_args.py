@@ -1,7 +1,7 @@
 """The args that the trainers built on Megatron add to its own, and the keys of Megatron-Bridge's run config.
 
 A name that several trainers have is listed once. A key that only sizes or names tensors is inert, since the tensors
-are accounted for by themselves: a critic's head, an adapter or a vision tower is refused there. verl saves no args.
+are accounted for by themselves: an adapter or a vision tower is refused there. verl saves no args.
 """
 
 from typing import Any
@@ -170,7 +170,7 @@ ONLY: dict[str, Any] = {
     **dict.fromkeys(("train_type", "tuner_type"), "full"),
     **dict.fromkeys(("quant_method", "layer_types", "engram_tokenizer_map")),
     **dict.fromkeys(("mrope_interleaved", "linear_decoupled_in_proj", "mtp_shared_weights"), False),
-    "task_type": "causal_lm",
+    "task_type": "causal_lm",  # or one of those that the Score block maps
     "partial_rotary_factor": 1,
     "megatron_extra_kwargs": {},
     # Pai-Megatron-Patch's own models

@@ -12,6 +12,7 @@ from streamconv.checkpoints.megatron.placement import Placement
 from streamconv.checkpoints.megatron.write_ranks import rank_files
 from streamconv.containers.pickles import Global, Record
 from streamconv.job import Job
+from streamconv.model.classifiers import scored_in
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.transforms.vocabulary import with_vocab_rows
@@ -19,8 +20,10 @@ from streamconv.transforms.vocabulary import with_vocab_rows
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
     arch, run = model.arch, output.run_of(model)
-    if arch.positions != "learned" or arch.gated or arch.kv_heads != arch.heads:
-        ledger.refuse("megatron-legacy is written for GPT-2 and OPT shapes. Choose megatron or megatron-dist.")
+    if arch.positions != "learned" or arch.gated or arch.kv_heads != arch.heads or scored_in(arch):
+        ledger.refuse(
+            "megatron-legacy is written for language models of GPT-2 and OPT shapes. Choose megatron or megatron-dist."
+        )
     kept = None
     if run:
         kept = Layout(tp=run.layout.tp, pp=run.layout.pp, etp=run.layout.tp, vocab_multiple=run.layout.vocab_multiple)
