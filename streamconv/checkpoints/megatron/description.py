@@ -8,7 +8,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
-from streamconv.checkpoints.megatron import run_config, trainer_spellings, vocabulary
+from streamconv.checkpoints.megatron import run_config, score_heads, trainer_spellings, vocabulary
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
 from streamconv.checkpoints.megatron.settings import (
     ACTIVATION,
@@ -44,7 +44,14 @@ class Description(Struct, frozen=True, kw_only=True):
 
 
 def described(
-    args: Args, opaque: Args, vocab_rows: int, checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger
+    args: Args,
+    opaque: Args,
+    vocab_rows: int,
+    output_layer: score_heads.OutputLayer,
+    checkpoint: Checkpoint,
+    job: Job,
+    needs: Needs,
+    ledger: Ledger,
 ) -> Description:
     """Reads all that describes the model. `opaque` are the args that hold objects."""
     _require_own_blocks(args, checkpoint, job)
@@ -65,10 +72,11 @@ def described(
     tokens = vocabulary.of_run(
         args, stated if type(stated) is int else None, vocab_rows, checkpoint, job, needs, ledger
     )
+    scores = score_heads.args_for(output_layer, args, by_config, job, ledger)
     readings: dict[str, Architecture] = {}
     unknown_args: Args = {}
     for where, given in spelt.items():
-        given = opaque | _completed(given, by_config, where) | {"vocab_size": tokens.size}
+        given = opaque | _completed(given, by_config, where) | {"vocab_size": tokens.size} | scores
         reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
         readings[where] = reading.architecture
         unknown_args |= reading.unknown
@@ -94,7 +102,7 @@ def described(
         for field in arch.differences(other.having(vocab=tokens.size))
     ]
     if by_config and family and config:
-        config, by_config = _brought_up_to_date(config, family, by_config, arch, ledger)
+        config, by_config = _brought_up_to_date(config, family, by_config, arch, job, ledger)
         ledger.problems += configs.disagreements(arch, source, first, by_config, family)
     if not (knows_length or is_vouched_for or LENGTH in job.set) and arch.positions == "rope" and needs.translates_args:
         ledger.notes.append(
@@ -163,10 +171,10 @@ def _account_for(unknown: Args, is_vouched_for: bool, needs: Needs, ledger: Ledg
 
 
 def _brought_up_to_date(
-    config: dict[str, Any], family: Family, by_config: Architecture, arch: Architecture, ledger: Ledger
+    config: dict[str, Any], family: Family, by_config: Architecture, arch: Architecture, job: Job, ledger: Ledger
 ) -> tuple[dict[str, Any], Architecture]:
     """The config and its architecture, with what a run may rightly have changed since its base model."""
-    changes: dict[str, object] = {}
+    changes = score_heads.config_changes(arch, by_config, family, job, ledger)
     if arch.vocab != by_config.vocab:
         changes["vocab"] = arch.vocab
     if arch.positions == "rope" and arch.max_positions > by_config.max_positions:

@@ -41,9 +41,12 @@ class DistFiles:
         state = [key for key in self.index.shapes if key.startswith(NOT_WEIGHTS[:2])]
         self.has_optimizer = bool(state) and not ledger.inventory.drops_all(state)
         self.has_rng = any(key.startswith("rng_state") for key in self.index.objects)
-        shape, _ = self.index.shapes.get("embedding.word_embeddings.weight", ((), None))
-        self.vocab_rows = shape[0] if shape else 0
+        self.vocab_rows = self.rows_of("embedding.word_embeddings.weight")
         self.stacks_layers = not any(key.startswith("decoder.layers.0.") for key in self.index.shapes)
+
+    def rows_of(self, name: str) -> int:
+        shape, _ = self.index.shapes.get(name, ((), None))
+        return shape[0] if shape else 0
 
     def as_stored(self) -> dict[str, Tensor]:
         """The weights, by their keys."""

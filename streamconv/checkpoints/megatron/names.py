@@ -11,6 +11,7 @@ from streamconv.model.roles import Role
 from streamconv.model.rules import COLUMNS, EXPERT, ROWS, Rule, StoredTensor, bind
 
 HEAD, LEGACY_TIED_HEAD = "output_layer.weight", "word_embeddings_for_head/weight"
+HEAD_BIAS = "output_layer.bias"
 LEGACY = "language_model/"
 # A prediction layer's own transformer layer has the first name up to megatron-core 0.16 and in torch_dist.
 PREDICTION_BODIES = ("transformer_layer", "mtp_model_layer")

@@ -63,6 +63,10 @@ class RankFiles:
     def state(self, rank: Rank) -> dict[Any, Any]:
         return self.saved[self.layout.folder(rank)]
 
+    def rows_of(self, name: str) -> int:
+        """The rows that the first rank with this tensor holds of it."""
+        return next((model[name].shape[0] for model in self.models.values() if name in model and model[name].shape), 0)
+
     def as_stored(self) -> dict[str, Tensor]:
         """The weights of every rank, replicas too."""
         models = self.models.items()

@@ -5,13 +5,14 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import training, vocabulary
+from streamconv.checkpoints.megatron import names, training, vocabulary
 from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
 from streamconv.checkpoints.megatron.runs import Run
 from streamconv.checkpoints.megatron.saved_args import opaque_args, saved_args
+from streamconv.checkpoints.megatron.score_heads import OutputLayer
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
@@ -37,7 +38,8 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     args = saved_args(saved.common)
     if any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
-    found = described(args, opaque_args(saved.common), saved.vocab_rows, checkpoint, job, needs, ledger)
+    output_layer = OutputLayer(saved.rows_of(names.HEAD), names.HEAD_BIAS in saved.names)
+    found = described(args, opaque_args(saved.common), saved.vocab_rows, output_layer, checkpoint, job, needs, ledger)
     args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
     arch, layout, tensors = saved.weights(found.architecture, args)
     ledger.inventory.close("the model in the args")
