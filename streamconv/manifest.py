@@ -1,5 +1,6 @@
 """`streamconv.json`: the record of an output. It depends on the job and the source alone, never on the run."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -10,6 +11,9 @@ from streamconv.errors import RefusedError
 from streamconv.storage import File
 
 NAME = "streamconv.json"
+# In the folder of --keep-versions: the list of versions, the name of the newest, and the names that versions have.
+VERSIONS, LATEST = "streamconv-versions.json", "latest"
+VERSION_NAME = re.compile(r"v\d+|iter_(\d+)(-\d+)?")
 VERSION = 1
 
 
@@ -86,6 +90,11 @@ def decode(data: bytes, folder: str) -> Manifest:
             "Remove them yourself, or write to another folder."
         ) from None
     return manifest
+
+
+def iteration_of_version(name: str) -> int | None:
+    found = VERSION_NAME.fullmatch(name)
+    return int(found[1]) if found and found[1] else None
 
 
 def stays_inside(path: str) -> bool:

@@ -6,10 +6,10 @@ from pathlib import Path
 from streamconv.errors import RefusedError, cause_of, some
 from streamconv.execution.engines import inside_ray_job
 from streamconv.job import Job, flag
-from streamconv.manifest import Manifest, stays_inside
+from streamconv.manifest import VERSIONS, Manifest, stays_inside
 from streamconv.plans import Parts
 from streamconv.publishing.edits import Edits
-from streamconv.publishing.outputs import INDEX, WORK, Output
+from streamconv.publishing.outputs import WORK, Output
 from streamconv.publishing.versions import Versions
 from streamconv.sizes import format_size
 from streamconv.storage import local, mounts
@@ -80,7 +80,7 @@ class Destination:
 
     def _require_replaceable(self, output: Output) -> None:
         url, move_it = output.url, "Move that away, or choose another DST."
-        if INDEX in output.files:
+        if VERSIONS in output.files:
             raise RefusedError(f"{url} holds versions. Give --keep-versions N to add one, or choose another DST.")
         if output.misleading and output.is_whole and output.is_of(self.wanted):
             raise RefusedError(*(f"In {url}, {problem} {move_it}" for problem in output.misleading.values()))

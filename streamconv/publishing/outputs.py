@@ -13,7 +13,6 @@ from streamconv.storage.volumes import Volume
 from streamconv.strays import misleading
 
 WORK = ".streamconv"
-INDEX, LATEST = "streamconv-versions.json", "latest"
 LEFT_BY_FILE_BROWSERS = (".DS_Store", "Thumbs.db")
 
 

@@ -11,9 +11,8 @@ from streamconv.containers.extents import Extent
 from streamconv.errors import RefusedError, some
 from streamconv.execution.driver import Progress, file_records, run_unwritten
 from streamconv.execution.engines import Engine
-from streamconv.manifest import NAME, FileRecord, Manifest, decode
+from streamconv.manifest import LATEST, NAME, VERSIONS, FileRecord, Manifest, decode
 from streamconv.plans import OutputFile, Plan
-from streamconv.publishing.outputs import INDEX, LATEST
 from streamconv.storage import File, Folder, local, ulimits
 from streamconv.strays import TEMPLATES, misleading
 from streamconv.tensors import whole_file
@@ -25,7 +24,7 @@ CHUNK = re.compile(r"(.*)(\[[\d, ]*\])")  # a key of torch_dist, and where the c
 def published(location: str) -> tuple[str, Manifest]:
     """The URL and manifest of the output at a DST. If DST holds versions, those of the latest."""
     folder, _ = Folder.at(location)
-    if INDEX in folder.files:
+    if VERSIONS in folder.files:
         folder, _ = Folder.at(f"{folder.url}/{LATEST}")
     if NAME not in folder.files:
         raise RefusedError(f"{folder.url} has no {NAME}. To compare any two checkpoints, use `streamconv diff`.")

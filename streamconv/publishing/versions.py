@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import count
@@ -12,16 +11,15 @@ import msgspec
 from streamconv import manifest as manifests
 from streamconv.errors import RefusedError, StreamconvError, cause_of, some
 from streamconv.job import Job
-from streamconv.manifest import Manifest
+from streamconv.manifest import LATEST, VERSION_NAME, VERSIONS, Manifest, iteration_of_version
 from streamconv.publishing.edits import Edits, Verdict
-from streamconv.publishing.outputs import INDEX, LATEST, Output, contents, remove_if_empty
+from streamconv.publishing.outputs import Output, contents, remove_if_empty
 from streamconv.storage import mounts
 from streamconv.storage.volumes import LINK, Volume
 
 log = logging.getLogger("streamconv")
 
 KEEP = "KEEP"
-NAME = re.compile(r"v\d+|iter_(\d+)(-\d+)?")
 
 
 class Index(msgspec.Struct, omit_defaults=True):
@@ -39,9 +37,9 @@ class Versions:
     def __init__(self, job: Job, volume: Volume, url: str, work: str, edits: Edits) -> None:
         self.job, self.volume, self.url, self.work, self.edits = job, volume, url, work, edits
         try:
-            self.index = msgspec.json.decode(volume.get(f"{url}/{INDEX}") or b'{"versions": []}', type=Index)
+            self.index = msgspec.json.decode(volume.get(f"{url}/{VERSIONS}") or b'{"versions": []}', type=Index)
         except msgspec.DecodeError as error:
-            raise RefusedError(f"{url}/{INDEX} is damaged ({error}). Fix it, or write to another folder.") from None
+            raise RefusedError(f"{url}/{VERSIONS} is damaged ({error}). Fix it, or write to another folder.") from None
         edits.verdicts = self.index.verdicts | edits.verdicts
         self.promoted = self.index.promoted
         self.found: dict[str, dict[str, int]] = defaultdict(dict)
@@ -49,7 +47,7 @@ class Versions:
             name, _, within = path.partition("/")
             self.found[name][within if "/" in path else "."] = size
         self.names = [
-            name for name in dict.fromkeys(self.index.versions) if name in self.found and NAME.fullmatch(name)
+            name for name in dict.fromkeys(self.index.versions) if name in self.found and VERSION_NAME.fullmatch(name)
         ]
         self.mount_points = mounts.mount_points()
         self._require_only_versions()
@@ -74,10 +72,12 @@ class Versions:
         `tracked` is the iteration that the source's tracker names. A job that only follows it is never a backfill:
         after a restart from an earlier iteration, the trainer's new saves are the newest.
         """
-        iteration = _iteration(output.name)
+        iteration = iteration_of_version(output.name)
         if iteration is None or (self.job.iteration is None and iteration == tracked):
             return False
-        others = [_iteration(name) or 0 for name in self.names if name != output.name and self._holds_files(name)]
+        others = [
+            iteration_of_version(name) or 0 for name in self.names if name != output.name and self._holds_files(name)
+        ]
         if not others:
             return False
         if tracked is not None and iteration > tracked:
@@ -92,7 +92,11 @@ class Versions:
         if not is_backfill and self.names[-1:] != [name]:
             self.names, self.promoted = [*(other for other in self.names if other != name), name], ""
         elif name not in self.names:
-            later = (n for n, other in enumerate(self.names) if (_iteration(other) or 0) > (_iteration(name) or 0))
+            later = (
+                n
+                for n, other in enumerate(self.names)
+                if (iteration_of_version(other) or 0) > (iteration_of_version(name) or 0)
+            )
             self.names.insert(next(later, len(self.names) - 1), name)
         self.save()
 
@@ -134,7 +138,7 @@ class Versions:
         return pruned
 
     def _require_only_versions(self) -> None:
-        known = {*self.names, INDEX, LATEST} if INDEX in self.found else set()
+        known = {*self.names, VERSIONS, LATEST} if VERSIONS in self.found else set()
         if foreign := sorted(name for name in self.found.keys() - known if self._holds_files(name)):
             raise RefusedError(
                 f"{self.url} holds {some(foreign)}, which is no version. Move that away, or choose another DST."
@@ -145,7 +149,7 @@ class Versions:
 
     def _holds_a_name(self, name: str) -> bool:
         text = self.volume.get(f"{self.url}/{name}") if self.found[name]["."] < 100 else b""
-        return bool(NAME.fullmatch((text or b"").decode(errors="replace").strip()))
+        return bool(VERSION_NAME.fullmatch((text or b"").decode(errors="replace").strip()))
 
     def _holds_files(self, name: str) -> bool:
         return any(path and not path.endswith("/") for path in self.found[name])
@@ -180,7 +184,7 @@ class Versions:
         return bool(theirs)
 
     def _is_spared(self, name: str) -> bool:
-        iteration, every = _iteration(name), self.job.keep_every
+        iteration, every = iteration_of_version(name), self.job.keep_every
         return name == self.promoted or (every is not None and iteration is not None and iteration % every == 0)
 
     def _delete(self, output: Output) -> None:
@@ -200,10 +204,5 @@ class Versions:
         verdicts = {name: verdict for name, verdict in self.edits.verdicts.items() if name in self.names}
         index = Index(list(self.names), self.promoted, verdicts)
         if index != self.index:
-            self.volume.put(f"{self.url}/{INDEX}", msgspec.json.encode(index), self.work)
+            self.volume.put(f"{self.url}/{VERSIONS}", msgspec.json.encode(index), self.work)
             self.index = index
-
-
-def _iteration(name: str) -> int | None:
-    found = NAME.fullmatch(name)
-    return int(found[1]) if found and found[1] else None
