@@ -32,6 +32,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     url: str
     files: dict[str, File]
     folders: tuple[Folder, ...]  # the folder of the weights, and then that of their run if there is one
+    described_in: tuple[Folder, ...] = ()  # where a trainer keeps the config or the tokenizer, apart from those
+    notes: tuple[str, ...] = ()  # on what was chosen within the source
     named: str = ""
     chosen: str = ""  # the weights that the config names
     iteration: int | None = None

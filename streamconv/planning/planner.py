@@ -70,6 +70,7 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
 
 def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Model:
     """Reads the checkpoint as a Model. A reader learns of the target only what it `needs`."""
+    ledger.notes += checkpoint.notes
     if job.dtype or needs.tensors == "shown":
         ledger.inventory.common_dtype = DType.named(job.dtype or "fp32")
     with ledger.gathering(), naming_mistakes(job):

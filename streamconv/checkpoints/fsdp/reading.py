@@ -9,6 +9,7 @@ from zlib_ng.zlib_ng import crc32
 from streamconv.checkpoints import save_times
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
+from streamconv.checkpoints.fsdp import megatron_fsdp
 from streamconv.checkpoints.hf.reading import interpret
 from streamconv.containers import dcp
 from streamconv.errors import RefusedError, some
@@ -23,6 +24,7 @@ MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
 
 def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
     index = dcp.Index(checkpoint.files, checkpoint.url)
+    megatron_fsdp.refuse(index, checkpoint.url)
     save_times.check(index, ledger)
     holders: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for key in index.shapes:

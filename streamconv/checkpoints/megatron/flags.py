@@ -6,6 +6,7 @@ Megatron restores only some settings from `args`, and it reports success with we
 from pathlib import Path
 
 from streamconv.checkpoints.megatron.flag_spelling import as_flag
+from streamconv.checkpoints.megatron.iterations import folder_of
 from streamconv.checkpoints.megatron.settings import ACTIVATION
 from streamconv.checkpoints.megatron.tokenizer_flags import tokenizer_flags
 from streamconv.model.block import Args
@@ -112,10 +113,6 @@ def _spec(own: Args, ledger: Ledger) -> list[str]:
         f"# The run had --spec {own['spec']!a:.200}",
         "--spec ${MEGATRON_SPEC:?set it to the module and the function that build the layers}",
     ]
-
-
-def folder_of(iteration: int | None) -> str:
-    return "release" if iteration is None else f"iter_{iteration:07d}"
 
 
 def _run_settings(model: Model, args: Args) -> Args:

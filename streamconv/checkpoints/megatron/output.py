@@ -6,7 +6,7 @@ from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.megatron import flags, names, runs, settings
-from streamconv.checkpoints.megatron.iterations import TRACKER
+from streamconv.checkpoints.megatron.iterations import TRACKER, folder_of
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.layout_choice import chosen
 from streamconv.checkpoints.megatron.runs import Run
@@ -60,7 +60,7 @@ class Output:
     ) -> None:
         self.model, self.layout, self.ledger, self.run = model, layout, ledger, run_of(model)
         self.iteration = self.run.iteration if self.run else None
-        self.folder = flags.folder_of(self.iteration)
+        self.folder = folder_of(self.iteration)
         self.vocab_rows = self._padded_vocab(job)
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
         kept = {key: value for key, value in self.run.args.items() if key not in OUTDATED} if self.run else {}
