@@ -18,9 +18,9 @@ SAVED_TOKENIZER = "tokenizer"  # the folder in an iteration
 
 
 def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
-    own = list(checkpoint.folders)
-    if checkpoint.is_run and SAVED_TOKENIZER in own[0].folders:
-        own.insert(0, own[0].child(SAVED_TOKENIZER))
+    own = [*checkpoint.described_in, *checkpoint.folders]
+    if checkpoint.is_run and SAVED_TOKENIZER in checkpoint.folders[0].folders:
+        own.insert(0, checkpoint.folders[0].child(SAVED_TOKENIZER))
     described, config = _described(job)
     given = _given(job)
     found = {folder.url: companions_in(folder) for folder in (*own, *described, *given)}
@@ -50,7 +50,9 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if job.copy:
         from streamconv.checkpoints.side_files import copies
 
-        return replace(checkpoint, copies=copies.matching(job.copy, checkpoint, [*given, *described]))
+        return replace(
+            checkpoint, copies=copies.matching(job.copy, checkpoint, [*checkpoint.described_in, *given, *described])
+        )
     return checkpoint
 
 
