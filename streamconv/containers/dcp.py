@@ -58,6 +58,11 @@ class Index:
             raise RefusedError(*problems)
         self.chunk_files = [files[path] for path in sorted(ends)]
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Gives every tensor's key a new name."""
+        self.shapes = {names[key]: shape for key, shape in self.shapes.items()}
+        self._boxes = {names[key]: boxes for key, boxes in self._boxes.items()}
+
     def load(self, key: str) -> Any:
         path, start, stop = self.objects[key]
         return torch_save.load(self.files[path], "", start, stop)

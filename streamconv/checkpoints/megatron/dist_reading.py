@@ -27,6 +27,10 @@ class DistFiles:
     def __init__(self, checkpoint: Checkpoint, ledger: Ledger) -> None:
         self.checkpoint, self.ledger = checkpoint, ledger
         self.index = dcp.Index(checkpoint.files, checkpoint.url)
+        if "module.embedding.word_embeddings.weight" in self.index.shapes:
+            from streamconv.checkpoints.megatron import wrapped_keys
+
+            wrapped_keys.unwrap(self.index, ledger)
         common: Any = {}
         if COMMON in checkpoint.files:
             common = torch_save.load(checkpoint.files[COMMON])
