@@ -9,7 +9,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, copying, family_choice, naming, quantised, shards
-from streamconv.errors import RefusedError
+from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.classifiers import scored_by
 from streamconv.model.family import Family
@@ -18,6 +18,7 @@ from streamconv.model.model import Model, stand_ins
 from streamconv.tensors import Tensor
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+PEFT, LORA = "base_model.model.", ".lora_"
 
 
 def read(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
@@ -36,6 +37,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     config = configs.with_set(given, job, ledger)
     family = family_choice.required(config, job) if needs_roles else family_choice.of_config(config, job)
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
+    _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
     if family and config and _has_value_head(config, family, ledger):
         from streamconv.checkpoints.hf import value_heads
@@ -65,6 +67,21 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     return model
 
 
+def _refuse_peft(family: Family | None, needs: Needs, ledger: Ledger) -> None:
+    """Refuses the state dict of a PEFT model. A model of no known family may have LoRA modules of its own."""
+    stored = ledger.inventory.stored_names
+    adapters = [name for name in ledger.inventory.unclaimed if LORA in name]
+    if adapters := [stored[name] for name in adapters if family or stored[name].startswith(PEFT)]:
+        alone = " For the weights without it, give --drop '*.lora_*'." if family else ""
+        problem = (
+            f"The source has a LoRA adapter that is not merged: {some(adapters)}. "
+            f"Merge it with PEFT's `merge_and_unload()` and convert the result.{alone}"
+        )
+        if needs.tensors != "shown":
+            raise RefusedError(problem)
+        ledger.refuse(problem)
+
+
 def _has_value_head(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
     head = ledger.inventory.unclaimed.get(f"{family.head}.weight")
     return head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
@@ -76,12 +93,17 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     A model of no known family may really have a part named `module`, unless every name begins with it.
     """
     wrappers = WRAPPERS | {"module"} if family else WRAPPERS
-    suspects = [name for name in names if "module" in name or "_mod" in name]
+    is_peft = family is not None and any(LORA in name for name in names)
+    if is_peft:  # for a job that drops the adapter
+        wrappers = wrappers | {"base_layer"}
+    suspects = [name for name in names if is_peft or "module" in name or "_mod" in name]
 
     def without(name: str) -> str:
         return ".".join(part for part in name.split(".") if part not in wrappers)
 
-    lead = "module." if all(without(name).startswith("module.") for name in names) else ""
+    lead = PEFT if is_peft else "module."
+    if not all(without(name).startswith(lead) for name in names):
+        lead = ""
 
     def unwrap(name: str) -> str:
         return without(name).removeprefix(lead)
