@@ -11,12 +11,11 @@ SHARD = r"\d-of-0*([2-9]|[1-9]\d)"
 RANK_FOLDER = r"(^|_)(mp|tp|pp)_rank_\d+"
 RANK_NUMBER = r"(?i)(?<![a-z])(rank|shard|part|tp|pp|consolidated\.)[-_]?(\d+)(?![a-z\d])"
 MERGE = "Merge the ranks with the trainer that saved them, and convert the result."
+MERGE_VERLS = "Merge the ranks with `python -m verl.model_merger merge`, and convert the result."
 # The names that only a part of a model has, and the way on from each.
 ALWAYS = {
     r"rank_\d\d+\.safetensors": "streamconv does not read flash-attn's ranks. Convert what they were made from.",
-    r"model_world_size_0*([2-9]|[1-9]\d+)_rank_\d+\.pt": (
-        "Merge the ranks with `python -m verl.model_merger merge`, and convert the result."
-    ),
+    r"model_world_size_0*([2-9]|[1-9]\d+)_rank_\d+\.pt": MERGE_VERLS,
     r".*zero_pp_rank_\d+.*|.*_optim_states\.pt": "Merge them with DeepSpeed's zero_to_fp32.py, and convert the result.",
     r"layer_\d+[-_].*model_states\.pt|model\d+-mp([2-9]|[1-9]\d+)\.safetensors|shard-\d+-model-.*": MERGE,
 }
