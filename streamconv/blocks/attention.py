@@ -13,6 +13,7 @@ QKV = Q, K, V = "attention.q", "attention.k", "attention.v"
 class Attention(Block, frozen=True):
     POSITION = Position.ATTENTION
     IS_DEFAULT = True
+    LETTER = "*"
 
     qkv_bias: bool = False
     qk_norm: bool = False

@@ -11,6 +11,7 @@ from streamconv.model.rules import COLUMNS, ROWS, Rule
 class Mlp(Block, frozen=True):
     POSITION = Position.FEED_FORWARD
     IS_DEFAULT = True
+    LETTER = "-"
 
     ffn: Size
 

@@ -1,6 +1,6 @@
 """A mixture of experts behind a router, perhaps with a shared expert."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -19,23 +19,25 @@ EXPERT_NAMES = {
 
 # These change the routing and no tensor, each unless it has this value. Forced routing is for benchmarks.
 EXTRAS = {"moe_apply_probs_on_input": False, "moe_router_force_load_balancing": False, "moe_router_force_biased": 0}
+LAYER_FREQ = "moe_layer_freq"
 BALANCING = "moe_router_load_balancing_type"
 BALANCING_BY_LOSS = ("none", "aux_loss", "seq_aux_loss", "global_aux_loss")  # the other kinds choose the experts
 
 
 def expert_layers(args: Config, layers: int) -> tuple[int, ...]:
     """The numbers of the layers that have experts, according to Megatron's args."""
-    every = args.get("moe_layer_freq") or 1
+    every = args.get(LAYER_FREQ) or 1
     pattern = [n % every == 0 for n in range(layers)] if isinstance(every, int) else every
     return tuple(n for n in range(layers) if pattern[n] and args.get("num_experts"))
 
 
 def _write_expert_layers(sparse: tuple[int, ...], arch: Architecture) -> Args:
-    return {"moe_layer_freq": 1 if len(sparse) == arch.layers else [int(n in sparse) for n in range(arch.layers)]}
+    return Moe.args_for_layers([n in sparse for n in range(arch.layers)])
 
 
 class Moe(Block, frozen=True):
     POSITION = Position.FEED_FORWARD
+    LETTER = "E"
 
     experts: SizeOrZero = 0
     expert_layers: tuple[int, ...] = ()
@@ -54,7 +56,7 @@ class Moe(Block, frozen=True):
 
     ARGS = {
         "experts": Key("num_experts", 0),
-        "expert_layers": Derived("moe_layer_freq", lambda args, f: expert_layers(args, f.layers), _write_expert_layers),
+        "expert_layers": Derived(LAYER_FREQ, lambda args, f: expert_layers(args, f.layers), _write_expert_layers),
         "expert_ffn": Key("moe_ffn_hidden_size", lambda fields: fields.ffn),
         "top_k": Key("moe_router_topk", 2),
         "router_score": Key("moe_router_score_function", "softmax"),
@@ -129,6 +131,10 @@ class Moe(Block, frozen=True):
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
         return bool(args.get("num_experts"))
+
+    @classmethod
+    def args_for_layers(cls, has_block: Sequence[bool]) -> Args:
+        return {LAYER_FREQ: 1 if all(has_block) else [int(has) for has in has_block]}
 
     @classmethod
     def extras(cls, args: Config, fields: Fields) -> Args:

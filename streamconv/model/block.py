@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -52,6 +52,8 @@ class Block(Struct, frozen=True, kw_only=True):
     POSITION: ClassVar[Position]
     # A layer has the default block of a position unless it has another there.
     IS_DEFAULT: ClassVar[bool] = False
+    # Its letter in the pattern of Megatron's HybridModel, which has a layer for each attention and each feed-forward.
+    LETTER: ClassVar[str] = ""
     # For a user's block: the roles that `parameters` yields only for some models. Others count as typing mistakes.
     OPTIONAL_ROLES: ClassVar[tuple[str, ...]] = ()
     # How Megatron's args spell the settings of a model that has this block. They may override the Architecture's.
@@ -100,6 +102,11 @@ class Block(Struct, frozen=True, kw_only=True):
     def is_in_args(cls, args: "Config") -> bool:
         """Whether ARGS apply to a checkpoint with these args."""
         return True
+
+    @classmethod
+    def args_for_layers(cls, has_block: Sequence[bool]) -> Args:
+        """The args of GPTModel that put this block in these layers, for a run whose hybrid pattern says so."""
+        return {}
 
     @classmethod
     def extras(cls, args: "Config", fields: "Fields") -> Args:
