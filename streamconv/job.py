@@ -53,6 +53,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dp: Annotated[Count | None, Help(LAYOUT, "N", "data-parallel size, which is only recorded")] = None
     first_stage_layers: Annotated[Count | None, Help(LAYOUT, "N", "layers on the first stage")] = None
     last_stage_layers: Annotated[Count | None, Help(LAYOUT, "N", "layers on the last stage")] = None
+    pp_layout: Annotated[str | None, Help(LAYOUT, "TEXT", "Megatron's --pipeline-model-parallel-layout")] = None
     vocab_multiple: Annotated[Count | None, Help(LAYOUT, "N", "pad the vocabulary to a multiple (Megatron: 128)")] = (
         None
     )
@@ -60,6 +61,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     megatron_impl: Annotated[Literal["te", "local"] | None, Help(LAYOUT, "te|local", "whose names (te)")] = None
     experts: Annotated[
         Literal["grouped", "sequential"] | None, Help(LAYOUT, "grouped|sequential", "how Megatron holds experts")
+    ] = None
+    layer_keys: Annotated[
+        Literal["stacked", "separate", "hybrid"] | None,
+        Help(LAYOUT, "stacked|separate|hybrid", "how Megatron's keys hold the layers"),
     ] = None
     max_shard_size: Annotated[Bytes | None, Help(LAYOUT, "SIZE", "the largest shard (5GB)")] = None
 

@@ -64,6 +64,7 @@ def _write_rope(rope: Rope, arch: Architecture) -> Args:
 
 class LatentAttention(Block, frozen=True):
     POSITION = Position.ATTENTION
+    LETTER = "+"
 
     kv_rank: SizeOrZero = 0  # 0 for a model without this block
     q_rank: SizeOrZero = 0  # 0 for queries that come straight from the hidden state
@@ -147,8 +148,13 @@ class LatentAttention(Block, frozen=True):
         return bool(args.get(SWITCH))
 
     def launch_args(self, arch: Architecture, args: Args) -> Args:
-        """Megatron's parser wants a head size if it cannot derive one, though this block does not read it."""
-        return {"kv_channels": self.value_dim} if arch.hidden % arch.heads else {}
+        """Returns the args without which Megatron rejects the model.
+
+        Its fused rope for this block is YaRN's alone. Its parser wants a head size if it cannot derive one, though
+        this block does not read it.
+        """
+        needed: Args = {"apply_rope_fusion": arch.rope.kind == "yarn"}
+        return needed | {"kv_channels": self.value_dim} if arch.hidden % arch.heads else needed
 
     def megatron_notes(self, arch: Architecture) -> Iterator[str]:
         if arch.norm_eps != EPSILON_OF_TRANSFORMERS:

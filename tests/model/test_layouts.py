@@ -16,7 +16,7 @@ DEEPSEEK = FAMILIES["deepseek_v3"].dialect.read(SMALL, "the config")
 
 
 def placement(arch=DEEPSEEK, **options):
-    return Placement(arch, chosen(Job(source="", **options), arch, None))
+    return Placement(arch, chosen(Job(source="", **options), arch, None, []))
 
 
 def held(rank, **options):

@@ -35,25 +35,25 @@ class DistKey(NamedTuple):
         return self.leading_axes + self.stored.shape
 
 
-def dist_keys(arch: Architecture, stacks_layers: bool) -> Iterator[DistKey]:
+def dist_keys(arch: Architecture, layer_keys: str) -> Iterator[DistKey]:
     """Yields the key of each stored tensor.
 
-    The first spelling is Transformer Engine's. For a few norms the local layers ask for another.
+    The first spelling is Transformer Engine's. For a few norms the local layers, which no hybrid has, ask for another.
     """
-    te = Layout(experts="stacked")
+    te = Layout(experts="stacked", layer_keys=layer_keys)
     local = {named.stored.role: named.stored for named in names.core(arch, replace(te, megatron_impl="local"))}
     has_te_keys = all(block.HAS_TE_KEYS_WHEN_LOCAL for block in arch.used)
-    for stored in (named.stored for named in names.core(arch, te)):
-        role, prefix, layers = stored.role, "", 0
+    for named in names.core(arch, te):
+        stored, role, prefix, layers = named.stored, named.stored.role, "", 0
         spellings = [stored.name(expert="")]
-        if not has_te_keys:
+        if not has_te_keys and not te.is_hybrid:
             spellings.append(local[role].name(expert=""))
-        elif role.module == "moe_norm":
+        elif role.module == "moe_norm" and not te.is_hybrid:
             spellings.append(f"mlp.linear_fc1.layer_norm_{role.param}")
-        if prefixes := names.prediction_prefixes(role, arch):
+        if prefixes := names.prediction_prefixes(named, arch, te):
             prefix = prefixes[0]
-        elif role.layer is not None and stacks_layers:
+        elif role.layer is not None and layer_keys == "stacked":
             prefix, layers = "decoder.layers.", arch.layers
         elif role.layer is not None:
-            prefix = f"decoder.layers.{role.layer}."
+            prefix = f"decoder.layers.{names.layer_number(role.layer, named.position, te)}."
         yield DistKey(stored, tuple(prefix + name for name in dict.fromkeys(spellings)), layers)

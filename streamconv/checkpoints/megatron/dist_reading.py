@@ -1,14 +1,12 @@
 """Reading a torch_dist checkpoint."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from streamconv.checkpoints.checkpoint import Checkpoint
-from streamconv.checkpoints.megatron import names
+from streamconv.checkpoints.megatron import layer_keys, names, saved_layout
 from streamconv.checkpoints.megatron.dist_keys import COMMON, DistKey, dist_keys
 from streamconv.checkpoints.megatron.layout import Layout
-from streamconv.checkpoints.megatron.layout_choice import layers_by_stage
 from streamconv.containers import dcp, torch_save
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
@@ -43,7 +41,7 @@ class DistFiles:
         self.has_rng = any(key.startswith("rng_state") for key in self.index.objects)
         shape, _ = self.index.shapes.get("embedding.word_embeddings.weight", ((), None))
         self.vocab_rows = shape[0] if shape else 0
-        self.stacks_layers = not any(key.startswith("decoder.layers.0.") for key in self.index.shapes)
+        self.layer_keys = layer_keys.of_dist_keys(self.index.shapes)
 
     def as_stored(self) -> dict[str, Tensor]:
         """The weights, by their keys."""
@@ -61,13 +59,13 @@ class DistFiles:
         if arch.tied and names.HEAD in inventory.unclaimed:
             problem = f"{names.HEAD} differs from the embedding that the args tie it to. Give --drop {names.HEAD}."
             inventory.take_copy(names.HEAD, tensors[EMBEDDING], problem)
-        return arch, _layout(args, arch.layers), tensors
+        return arch, saved_layout.of_args(args, arch, self.layer_keys), tensors
 
     def gather(self, arch: Architecture, fetch: Callable[[DistKey], Tensor | None]) -> dict[Role, Tensor]:
         """Returns the tensors by role. `fetch` gives all that a key holds, or None to leave it out."""
         whole: dict[str, Tensor | None] = {}
         tensors: dict[Role, Tensor] = {}
-        for key in dist_keys(arch.having(vocab=self.vocab_rows), self.stacks_layers):
+        for key in dist_keys(arch.having(vocab=self.vocab_rows), self.layer_keys):
             if key.spellings[0] not in whole:
                 whole[key.spellings[0]] = fetch(key)
             if (tensor := whole[key.spellings[0]]) is not None:
@@ -81,18 +79,3 @@ class DistFiles:
         inventory = self.ledger.inventory
         present = [name for name in key.spellings if name in inventory.unclaimed]
         return inventory.take_any(present or key.spellings[:1], key.shape)
-
-
-def _layout(args: Args, layers: int) -> Layout:
-    """The layout in the args, with the layers of each stage if the args tell them."""
-    layout = Layout.from_args(args)
-    if args.get("pipeline_model_parallel_layout"):
-        return layout
-    # Each of these takes the place of a layer on its stage.
-    first, last = (1 if args.get(f"account_for_{end}_in_pipeline_split") else 0 for end in ("embedding", "loss"))
-    with suppress(ValueError):
-        counts = list(layers_by_stage(layout, layers + first + last))
-        counts[0] -= first
-        counts[-1] -= last
-        return layout.with_stage_layers(tuple(counts))
-    return layout

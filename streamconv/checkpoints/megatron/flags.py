@@ -5,7 +5,10 @@ Megatron restores only some settings from `args`, and it reports success with we
 
 from pathlib import Path
 
+from streamconv.blocks.moe import LAYER_FREQ
+from streamconv.checkpoints.megatron import hybrid, pp_layout
 from streamconv.checkpoints.megatron.flag_spelling import as_flag
+from streamconv.checkpoints.megatron.layout import SIZE_ARGS
 from streamconv.checkpoints.megatron.settings import ACTIVATION
 from streamconv.checkpoints.megatron.tokenizer_flags import tokenizer_flags
 from streamconv.model.block import Args
@@ -33,7 +36,7 @@ HEADER = """\
 # The Megatron flags for this checkpoint. Flags that you add after them win.
 #
 #   source {flags}
-#   torchrun ... {launcher}pretrain_gpt.py "${{MEGATRON_FLAGS[@]}}" <data and training flags>
+#   torchrun ... {launcher}{script} "${{MEGATRON_FLAGS[@]}}" <data and training flags>
 #
 # To resume from a later save of your own, add --load SAVE.
 {remark}
@@ -51,9 +54,13 @@ def files(model: Model, args: Args, own: Args, iteration: int | None, ledger: Le
     `own` are the args that describe the output, and `args` has the source run's too.
     """
     settings = {key: value for key, value in own.items() if key not in NO_FLAG}
+    if pp_layout.ARG in own or hybrid.PATTERN in own:  # Megatron counts their stages, and rejects being told too
+        del settings[SIZE_ARGS["vpp"]]
     lines = [line for key, value in (settings | _run_settings(model, args)).items() if (line := as_flag(key, value))]
     if not model.arch.has_experts:
         lines = [line for line in lines if not line.startswith(("--moe", "--expert"))]
+        if isinstance(own.get(LAYER_FREQ), list):
+            lines.append(f"{as_flag(LAYER_FREQ, own[LAYER_FREQ])}  # with a list, each layer has keys of its own")
     elif not own["moe_grouped_gemm"] and own["transformer_impl"] != "local":
         lines.append("--no-moe-grouped-gemm  # before megatron-core 0.21 this is the default, and no flag")
     lines = [*_loading(model, own, iteration, ledger), "--exit-on-missing-checkpoint", *lines, *_spec(own, ledger)]
@@ -65,6 +72,7 @@ def files(model: Model, args: Args, own: Args, iteration: int | None, ledger: Le
     what = " or ".join(lacking)
     header = HEADER.format(
         flags=FLAGS,
+        script="pretrain_hybrid.py" if hybrid.PATTERN in own else "pretrain_gpt.py",
         launcher=f'"$CHECKPOINT/{LAUNCHER}" ' if lacking else "",
         remark=NEEDS_LAUNCHER.format(what=what) if lacking else "",
     )
@@ -89,10 +97,11 @@ def _loading(model: Model, own: Args, iteration: int | None, ledger: Ledger) -> 
             f"Before you resume from a save of your own, take --no-load-optim and --no-load-rng out of {FLAGS}."
         )
         return ['--load "$CHECKPOINT"', "--no-load-optim", "--no-load-rng"]
-    ledger.notes.append(
-        f"Without training state, Megatron starts from these weights at iteration 0. To go on at {iteration:,} with a "
-        'new optimizer, add --load "$CHECKPOINT" --no-load-optim --no-load-rng to the first launch only.'
-    )
+    if iteration:
+        ledger.notes.append(
+            f"Without training state, Megatron starts from these weights at iteration 0. To go on at {iteration:,} "
+            'with a new optimizer, add --load "$CHECKPOINT" --no-load-optim --no-load-rng to the first launch only.'
+        )
     return [
         "# This --load has no tracker, so the pretrained weights are taken. Some scripts load nothing without one.",
         f'--load "$CHECKPOINT/{folder_of(iteration)}"',
@@ -126,6 +135,8 @@ def _run_settings(model: Model, args: Args) -> Args:
         "micro_batch_size": args.get("micro_batch_size") or 1,
         "use_distributed_optimizer": bool(model.states and args.get("use_distributed_optimizer")),
     }
+    if args["transformer_impl"] == "local":  # its layers use torch's norms, which reject this default
+        settings["no_persist_layer_norm"] = True
     for block in arch.used:
         settings |= block.launch_args(arch, args)
     return settings

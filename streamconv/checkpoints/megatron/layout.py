@@ -4,8 +4,9 @@ from math import lcm
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
+from streamconv.checkpoints.megatron import pp_layout
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
 
@@ -33,7 +34,8 @@ class Rank(NamedTuple):
 class Layout(Struct, frozen=True, kw_only=True):
     """Megatron's parallel sizes and layer implementation. The fields are named as the options.
 
-    `stage_layers` counts the layers of each virtual stage, in their order.
+    `stage_layers` counts the layers of each virtual stage, in their order. A hybrid has two for each of the model's;
+    the options count the model's.
     """
 
     tp: int = 1
@@ -44,14 +46,26 @@ class Layout(Struct, frozen=True, kw_only=True):
     dp: int = 1
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
+    pp_layout: str | None = None
     vocab_multiple: int = 128
     megatron_impl: str = "te"
     experts: str = "grouped"
+    layer_keys: str = "stacked"
     stage_layers: tuple[int, ...] = ()
 
     @property
     def is_te(self) -> bool:
         return self.megatron_impl == "te"
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.layer_keys == "hybrid"
+
+    @property
+    def prediction_stage(self) -> int:
+        """The virtual stage that has the prediction layers."""
+        stages = pp_layout.stages(self.pp_layout or "")
+        return next((number for number, stage in enumerate(stages) if "m" in stage), len(self.stage_layers) - 1)
 
     @staticmethod
     def from_args(args: dict[str, Any]) -> "Layout":
@@ -65,6 +79,8 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     def args(self) -> dict[str, Any]:
         sizes = {key: getattr(self, name) for name, key in SIZE_ARGS.items()}
+        if self.pp_layout and not self.is_hybrid:
+            sizes[pp_layout.ARG] = self.pp_layout
         return sizes | {
             SIZE_ARGS["vpp"]: self.vpp if self.vpp > 1 else None,
             "transformer_impl": "local" if self.megatron_impl == "local" else "transformer_engine",
@@ -73,7 +89,8 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     def summary(self, arch: Architecture) -> dict[str, Any]:
         shown = {"tp", "pp", "megatron_impl"} | ({"ep", "etp", "experts"} if arch.has_experts else set())
-        usual = asdict(Layout(etp=self.etp, experts=self.experts, stage_layers=self.stage_layers))
+        keys = "stacked" if has_like_layers(arch) else "separate"
+        usual = asdict(Layout(etp=self.etp, experts=self.experts, layer_keys=keys, stage_layers=self.stage_layers))
         return {name: value for name, value in asdict(self).items() if name in shown or value != usual[name]}
 
     def ranks(self) -> list[Rank]:
@@ -90,11 +107,11 @@ class Layout(Struct, frozen=True, kw_only=True):
         return f"model{stage // self.pp}" if self.vpp > 1 else "model"
 
     def homes(self) -> list[tuple[int, int]]:
-        """For each layer, its virtual stage and its number there."""
+        """For each of Megatron's layers, its virtual stage and its number there."""
         return [(stage, number) for stage, count in enumerate(self.stage_layers) for number in range(count)]
 
-    def with_stage_layers(self, counts: tuple[int, ...]) -> "Layout":
-        """A copy with these layer counts, and if they are uneven, the first and last stage options that give them."""
-        stages = [sum(counts[stage :: self.pp]) for stage in range(self.pp)]
-        first, last = (stages[end] if len(set(stages)) > 1 else 0 for end in (0, -1))
-        return replace(self, stage_layers=counts, first_stage_layers=first or None, last_stage_layers=last or None)
+
+def has_like_layers(arch: Architecture) -> bool:
+    """Whether all layers have the same blocks, so that they can be stacked."""
+    kinds = [type(block) for layer, block in arch.blocks if layer is not None and layer < arch.layers]
+    return all(kinds.count(kind) == arch.layers for kind in set(kinds))

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streamconv.blocks.attention import QKV
+from streamconv.checkpoints.megatron.hybrid import HALVES
+from streamconv.checkpoints.megatron.layer_keys import HYBRID_FINAL_NORM
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
@@ -11,6 +15,7 @@ from streamconv.model.roles import Role
 from streamconv.model.rules import COLUMNS, EXPERT, ROWS, Rule, StoredTensor, bind
 
 HEAD, LEGACY_TIED_HEAD = "output_layer.weight", "word_embeddings_for_head/weight"
+FINAL_NORM = "decoder.final_layernorm"
 LEGACY = "language_model/"
 # A prediction layer's own transformer layer has the first name up to megatron-core 0.16 and in torch_dist.
 PREDICTION_BODIES = ("transformer_layer", "mtp_model_layer")
@@ -31,7 +36,7 @@ class Named(NamedTuple):
 
 
 def core(arch: Architecture, layout: Layout) -> list[Named]:
-    rules = {type(block): list(block.megatron(arch, layout)) for block in arch.used}
+    rules = {type(block): [_renamed(rule, layout) for rule in block.megatron(arch, layout)] for block in arch.used}
     parameters = {type(block): list(block.parameters(arch)) for block in arch.used}
     found = []
     for number, (layer, block) in enumerate(arch.blocks):
@@ -43,6 +48,10 @@ def core(arch: Architecture, layout: Layout) -> list[Named]:
     if own_blocks(arch):
         _require_sound([named.stored for named in found])
     return found
+
+
+def _renamed(rule: Rule, layout: Layout) -> Rule:
+    return replace(rule, name=HYBRID_FINAL_NORM) if layout.is_hybrid and rule.name == FINAL_NORM else rule
 
 
 def own_blocks(arch: Architecture) -> list[str]:
@@ -87,12 +96,27 @@ def legacy(arch: Architecture, layout: Layout, version: float) -> list[Named]:
     return [Named(stored, positions[stored.role.module]) for stored in bind(rules, arch, "megatron-legacy")]
 
 
-def prediction_prefixes(role: Role, arch: Architecture) -> list[str]:
-    """The prefixes that a prediction layer's role may be stored under. Empty for any other role."""
+def layer_number(layer: int, position: Position, layout: Layout) -> int:
+    """Megatron's number for the layer that has a block."""
+    return 2 * layer + HALVES.index(position) if layout.is_hybrid else layer
+
+
+def prediction_prefixes(named: Named, arch: Architecture, layout: Layout) -> list[str]:
+    """The prefixes that a prediction layer's tensor may be stored under. Empty for any other tensor."""
+    role = named.stored.role
     if role.layer is None or role.layer < arch.layers:
         return []
     prefix = f"mtp.layers.{role.layer - arch.layers}."
-    return [prefix] if role.module.startswith("prediction.") else [f"{prefix}{body}." for body in PREDICTION_BODIES]
+    if role.module.startswith("prediction."):
+        return [prefix]
+    if layout.is_hybrid:
+        return [f"{prefix}{PREDICTION_BODIES[1]}.layers.{layer_number(0, named.position, layout)}."]
+    return [f"{prefix}{body}." for body in PREDICTION_BODIES]
+
+
+def is_second_name(name: str, layout: Layout) -> bool:
+    """Whether a tensor has another name in the same rank's file, under which it is counted."""
+    return PREDICTION_BODIES[1] in name and not layout.is_hybrid
 
 
 def extra_states(stored: StoredTensor, name: str, is_te: bool) -> list[str]:

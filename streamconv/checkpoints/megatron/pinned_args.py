@@ -22,11 +22,12 @@ ONLY: dict[str, Any] = {
     # Other kinds of model.
     **dict.fromkeys(("retro_add_retriever", "vision_pretraining"), False),
     "decoder_num_layers": None,
-    # Layers of several kinds.
+    # Layers of several kinds. A pattern that the blocks can spell is translated, and never gets here.
     **dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern")),
     **dict.fromkeys(("hybrid_attention_ratio", "hybrid_mlp_ratio"), 0),
     **dict.fromkeys(("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json")),
     **dict.fromkeys(("is_hybrid_model", "heterogeneous_block_specs"), False),
+    "hybrid_stack_spec": None,
     "per_block_parameters": [],
     # Attention, residual streams and experts that no block knows.
     **dict.fromkeys(("experimental_attention_variant", "linear_attention_type")),

@@ -42,7 +42,7 @@ class Placement:
             )
         self.arch, self.layout, self.is_legacy = arch, layout, legacy_version is not None
         self.named = names.core(arch, layout) if legacy_version is None else names.legacy(arch, layout, legacy_version)
-        self.homes = layout.homes()
+        self.homes, self.prediction_stage = layout.homes(), layout.prediction_stage
         self.ranks: dict[tuple[int, int | None], list[Rank]] = defaultdict(list)  # of a stage, and of its EP ranks
         for rank in layout.ranks():
             self.ranks[rank.pp, None].append(rank)
@@ -107,16 +107,18 @@ class Placement:
     def _stages_and_names(self, named: Named) -> list[tuple[int, str]]:
         """The virtual stages that hold a tensor, and its name in each."""
         role, name, last = named.stored.role, named.stored.name(), len(self.layout.stage_layers) - 1
-        if prefixes := names.prediction_prefixes(role, self.arch):
-            return [(last, prefix + name) for prefix in prefixes]
+        if prefixes := names.prediction_prefixes(named, self.arch, self.layout):
+            return [(self.prediction_stage, prefix + name) for prefix in prefixes]
         if role.layer is not None:
-            stage, number = self.homes[role.layer]
+            stage, number = self.homes[names.layer_number(role.layer, named.position, self.layout)]
             return [(stage, f"{names.LEGACY + 'encoder/' if self.is_legacy else 'decoder.'}layers.{number}.{name}")]
+        if named.stored.rule.name == names.FINAL_NORM and self.arch.prediction_layers:
+            return [(self.homes[-1][0], name)]  # prediction layers take its result, so it follows the last layer
         if named.position == Position.AFTER_LAYERS:
             return [(last, name)]
         found = [(0, name)]
-        if last and self.arch.prediction_layers:
-            found.append((last, name))
+        if self.prediction_stage and self.arch.prediction_layers:
+            found.append((self.prediction_stage, name))
         if last and role == EMBEDDING and self.arch.tied:
             found.append((last, names.LEGACY_TIED_HEAD if self.is_legacy else names.HEAD))
         return found

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.blocks.moe import Moe
 from streamconv.checkpoints.checkpoint import Checkpoint
-from streamconv.checkpoints.megatron import names
+from streamconv.checkpoints.megatron import layer_keys, names, saved_layout
 from streamconv.checkpoints.megatron.layout import FILE, MOST_RANKS, SIZE_ARGS, Layout, Rank
 from streamconv.checkpoints.megatron.placement import Placement, RankKey
 from streamconv.checkpoints.megatron.saved_args import saved_args
@@ -69,7 +69,7 @@ class RankFiles:
         return {self._label(RankKey(*place, name, 0)): t for place, model in models for name, t in model.items()}
 
     def weights(self, arch: Architecture, args: Args) -> tuple[Architecture, Layout, dict[Role, Tensor]]:
-        layout = self.layout = self._stored_layout(arch)
+        layout = self.layout = self._stored_layout(arch, args)
         if self.is_legacy and arch.positions == "learned":
             table = self.models[Rank(0, 0, 0), layout.model_key(0)].get(EMBEDDINGS[1].replace("word", "position"))
             is_padded = table is not None and table.shape[0] == arch.max_positions + 2
@@ -155,21 +155,22 @@ class RankFiles:
                 )
             )
 
-    def _stored_layout(self, arch: Architecture) -> Layout:
+    def _stored_layout(self, arch: Architecture, args: Args) -> Layout:
         """The layout with the implementation and each stage's layers, as the names tell them, whatever the args say."""
-        layout, counts = self.layout, []
+        layout, counts = replace(self.layout, layer_keys=layer_keys.of_rank_files(self.names, args)), []
         for stage in range(layout.pp * layout.vpp):
             model = self.models.get((Rank(0, stage % layout.pp, 0), layout.model_key(stage)), {})
             counts.append(
                 len({m[1] for name in model if (m := re.search(r"(?:decoder\.|encoder/)layers\.(\d+)\.", name))})
             )
-        if sum(counts) != arch.layers:
+        layers = 2 * arch.layers if layout.is_hybrid else arch.layers
+        if sum(counts) != layers:
             raise RefusedError(
-                f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {arch.layers}."
+                f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {layers}."
             )
         every = [name for (rank, _), model in self.models.items() if rank.tp == rank.ep == 0 for name in model]
         return replace(
-            layout.with_stage_layers(tuple(counts)),
+            saved_layout.with_stage_layers(layout, tuple(counts), args, arch),
             megatron_impl="te" if any(".layer_norm_" in name for name in every) or self.is_legacy else "local",
             experts="sequential" if any(".local_experts." in name for name in every) else "grouped",
         )

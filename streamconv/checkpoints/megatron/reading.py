@@ -5,7 +5,7 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import training, vocabulary
+from streamconv.checkpoints.megatron import hybrid, training, vocabulary
 from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
@@ -39,6 +39,7 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     found = described(args, opaque_args(saved.common), saved.vocab_rows, checkpoint, job, needs, ledger)
     args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
+    hybrid.require_same_layers(found.architecture, args)
     arch, layout, tensors = saved.weights(found.architecture, args)
     ledger.inventory.close("the model in the args")
     if isinstance(saved, DistFiles) and not ledger.problems:

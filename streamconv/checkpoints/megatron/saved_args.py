@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from streamconv.checkpoints.megatron.hybrid import as_gpt_args
 from streamconv.checkpoints.megatron.trainer_spellings import in_megatrons_words
 from streamconv.containers.pickles import Global, Record
 from streamconv.model.block import Args
@@ -52,4 +53,4 @@ def with_new_names(args: Args) -> Args:
     }
     if args.get("rope_theta") == args.get("rotary_base"):  # Megatron still reads the other old names
         args.pop("rope_theta", None)
-    return args
+    return as_gpt_args(args)

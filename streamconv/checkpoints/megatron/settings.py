@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from streamconv.checkpoints.megatron import trainer_args
+from streamconv.checkpoints.megatron.hybrid import SAVED_PATTERN
 from streamconv.checkpoints.megatron.inert_args import COPIED, INERT, INERT_PREFIXES
 from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
 from streamconv.checkpoints.megatron.trainer_spellings import with_swift_scaling
@@ -16,6 +17,7 @@ from streamconv.model.settings import Config, Derived, Dialect, Fields, Key, Set
 ACTIVATION = "streamconv_activation"
 # The user's own blocks in a model that streamconv wrote. Without their family, their settings would mean nothing.
 OWN_BLOCKS = "streamconv_blocks"
+OURS = (OWN_BLOCKS, SAVED_PATTERN)  # these are checked apart from the settings
 # Megatron's llama3 scaling takes the factor alone.
 LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: f"yarn_{name}" for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
@@ -49,7 +51,7 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
     # Megatron saves the args of every block, and reads those of the blocks that the model has.
     idle = {key for spelt in (SHARED, *(kind.ARGS for kind in kinds)) for key in _keys_of(spelt)}
-    inert = INERT.union(COPIED, trainer_args.INERT, idle, [OWN_BLOCKS], *(kind.INERT_ARGS for kind in kinds))
+    inert = INERT.union(COPIED, trainer_args.INERT, idle, OURS, *(kind.INERT_ARGS for kind in kinds))
     prefixes = (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
     return Dialect(settings, only, kinds[len(shipped_kinds()) :], inert, prefixes)
 

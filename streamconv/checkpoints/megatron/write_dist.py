@@ -33,8 +33,7 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     layout = output.layout_for(model, job, ledger)
     model = with_position_padding(model, 0, ledger)
     out = output.Output(model, layout, job, ledger, ckpt_format="torch_dist")
-    stacks_layers = out.own_args.get("moe_layer_freq", 1) == 1 and _has_like_layers(model)
-    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), stacks_layers))
+    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), layout.layer_keys))
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
     chunks: list[Chunk] = []
     objects: dict[str, None] = {}
@@ -42,6 +41,8 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     for _, one, expert in in_stored_order(prepared):
         chunks += one.chunks(expert)
         objects |= one.objects(expert)
+    if layout.is_hybrid:  # GPTModel leaves this one out
+        objects["output_layer._extra_state/shard_0_1"] = None
     layouts, metadata = dcp_writing.lay_out(chunks, objects)
     return out.written(
         [
@@ -51,12 +52,6 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
             OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
         ]
     )
-
-
-def _has_like_layers(model: Model) -> bool:
-    arch = model.arch
-    kinds = [type(block) for layer, block in arch.blocks if layer is not None and layer < arch.layers]
-    return all(kinds.count(kind) == arch.layers for kind in set(kinds))
 
 
 class _Prepared:

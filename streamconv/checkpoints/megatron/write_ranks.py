@@ -30,6 +30,9 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
             held[name] = None  # None means no FP8 state
         if layout.is_te and key.name.endswith("linear_proj.weight"):
             held[key.name.replace("linear_proj.weight", "core_attention._extra_state")] = None
+    for rank in layout.ranks():
+        for stage in range(rank.pp, len(layout.stage_layers), layout.pp):  # a stage may hold nothing
+            states[rank].setdefault(layout.model_key(stage), {})
     return out.written(rank_files(out, out.common_state(), states))
 
 
