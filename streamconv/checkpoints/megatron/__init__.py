@@ -6,7 +6,8 @@ from streamconv.checkpoints.megatron.iterations import detect
 __all__ = ["FORMATS", "detect"]
 
 _PARALLEL = ("tp", "pp", "dp", "vocab_multiple", "extra_vocab")
-_CORE = (*_PARALLEL, "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers", "megatron_impl", "experts")
+_STAGES = ("vpp", "first_stage_layers", "last_stage_layers", "pp_layout")
+_CORE = (*_PARALLEL, *_STAGES, "ep", "etp", "megatron_impl", "experts", "layer_keys")
 _LOADED = "loaded strictly by megatron-core, logits compared with transformers"
 FORMATS = (
     Format(

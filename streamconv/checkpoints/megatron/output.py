@@ -5,7 +5,7 @@ from typing import Any
 from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.megatron import flags, names, runs, settings
+from streamconv.checkpoints.megatron import flags, hybrid, layer_keys, names, runs, settings
 from streamconv.checkpoints.megatron.iterations import TRACKER
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.layout_choice import chosen
@@ -28,6 +28,7 @@ OUTDATED = {
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split", "use_legacy_models"),
     *("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards", "orig_vocab_size", "spec"),
     "rope_scaling",  # ms-swift's, which Megatron's own args now say
+    *(hybrid.SAVED_PATTERN, hybrid.STACK_SPEC),
 }
 
 
@@ -44,7 +45,7 @@ def layout_for(model: Model, job: Job, ledger: Ledger, inherited: Layout | None 
     with ledger.gathering():
         require_expressible(arch, model.dialect, settings.dialect_for(arch), "Megatron")
         ledger.notes += [note for block in arch.used for note in block.megatron_notes(arch)]
-    layout = chosen(job, arch, inherited or (run.layout if run else None))
+    layout = chosen(job, arch, inherited or (run.layout if run else None), ledger.notes)
     ledger.stop_if_refused()
     return layout
 
@@ -117,7 +118,7 @@ class Output:
             args |= {key: run.args[key] for key in ("moe_layer_freq", "moe_aux_loss_coeff") if key in run.args}
         if run and not run.knows_vocab:
             args["vocab_size"] = None
-        return args
+        return layer_keys.with_layer_args(args, run.args if run else {}, arch, self.layout)
 
     def _checkpoint_args(self, ckpt_format: str) -> Args:
         dtype = self.model.dtype
