@@ -8,7 +8,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
-from streamconv.checkpoints.megatron import run_config, trainer_spellings, vocabulary
+from streamconv.checkpoints.megatron import hybrid, run_config, trainer_spellings, vocabulary
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
 from streamconv.checkpoints.megatron.settings import (
     ACTIVATION,
@@ -121,7 +121,7 @@ def _with_run_config(args: Args, checkpoint: Checkpoint, is_vouched_for: bool) -
         return from_file, {RUN_CONFIG: from_file}
     completed = args | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
     # A key that the file lacks, as it does YaRN's, is no disagreement.
-    return completed, {in_args: completed, RUN_CONFIG: args | from_file}
+    return completed, {in_args: completed, RUN_CONFIG: args | hybrid.without_plain_spec(from_file, args)}
 
 
 def _require_own_blocks(args: Args, checkpoint: Checkpoint, job: Job) -> None:

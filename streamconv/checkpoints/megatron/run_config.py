@@ -30,8 +30,12 @@ TANH_GELUS = ("openai_gelu", "fast_gelu", "gelu_pytorch_tanh")
 PLAIN_MODELS = (
     r"megatron\.[\w.]+\.((Bridge)?GPT(MLA)?ModelConfig|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
     r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)(Model)?Provider\w*)"
+    r"|megatron\.training\.models\.hybrid\.HybridModelConfig"
 )
-PLAIN_BUILDERS = r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"
+PLAIN_BUILDERS = (
+    r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"
+    r"|megatron\.training\.models\.hybrid\.HybridModelBuilder"
+)
 # The functions that give Megatron's plain layers. DeepSeek's only leave out the query norm of a model that has none.
 PLAIN_SPECS = (
     r"megatron\.core\.models\.gpt\.gpt_layer_specs\.get_gpt_decoder_block_spec"
