@@ -101,7 +101,7 @@ def of_dist_files(
             number, group, buffer, bucket = (int(value or 0) for value in found.groups()[:4])
             keys[number, group].setdefault(found[5], {}).setdefault(buffer, {})[bucket] = key
     for rank, parameters in _parameters(placement).items():
-        parameters = [p for p in parameters if names.PREDICTION_BODIES[1] not in p.name]
+        parameters = [p for p in parameters if not names.is_second_name(p.name, layout)]
         parameters.sort(key=lambda p: (len(p.model), p.model, p.order))
         groups = rank.pp * layout.tp + rank.tp, (rank.pp * layout.ep + rank.ep) * layout.etp + rank.tp % layout.etp
         for number, group in enumerate(groups[: len(parts)]):
