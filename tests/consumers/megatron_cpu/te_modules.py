@@ -1,8 +1,8 @@
-"""Transformer Engine's six modules in plain torch, forward only.
+"""Transformer Engine's six modules in plain torch. Their gradients are right only without TP.
 
 They stand in below Megatron's own wrappers, so layer specs, module names, TP splits and checkpoint keys are all
-Megatron's. Taken on trust from Transformer Engine: the parameter names inside a module, and that each module has an
-`_extra_state`.
+Megatron's. Taken on trust from Transformer Engine: the parameter names inside a module,
+their order, and that each module has an `_extra_state`.
 """
 
 import torch
@@ -112,6 +112,9 @@ class LayerNormLinear(Projection):
             self.add_parameter("layer_norm_bias", options["in_features"], options["params_dtype"])
         else:
             self.layer_norm_bias = None
+        for name in "weight", "bias":  # Transformer Engine creates the norm's parameters first
+            if name in self._parameters:
+                self._parameters[name] = self._parameters.pop(name)
 
     def forward(self, x, **_):
         x = normalise(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)

@@ -44,6 +44,8 @@ class PlaceholderModule(types.ModuleType):
 
 class PlaceholderImporter:
     def find_spec(self, name, path=None, target=None):
+        if name == "transformer_engine.pytorch.optimizers":  # Megatron then takes torch's
+            return None
         if name.partition(".")[0] in ("transformer_engine", "transformer_engine_torch"):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None

@@ -5,6 +5,6 @@ from tests.consumers.megatron_cpu import te_package
 
 te_package.install()
 
-from tests.consumers.megatron_cpu.trainer import loaded_tensors, logits  # noqa: E402
+from tests.consumers.megatron_cpu.trainer import launch, loaded_tensors, logits, save_random, train  # noqa: E402
 
-__all__ = ["loaded_tensors", "logits"]
+__all__ = ["launch", "loaded_tensors", "logits", "save_random", "train"]

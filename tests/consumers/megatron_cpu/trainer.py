@@ -31,16 +31,18 @@ from megatron.core.optimizer import distrib_optimizer  # noqa: E402
 from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
 from megatron.core.rerun_state_machine import RerunDataIterator  # noqa: E402
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks  # noqa: E402
 from megatron.core.utils import unwrap_model  # noqa: E402
 from megatron.training import argument_utils, arguments, checkpointing, global_vars, training  # noqa: E402
 from megatron.training.models.gpt import GPTModelBuilder  # noqa: E402
+from megatron.training.models.hybrid import HybridModelBuilder, HybridModelConfig  # noqa: E402
 
 # Each forked rank would otherwise spend a second on importing tokenizers and on parsing sources for the help text.
 importlib.import_module("megatron.core.tokenizers.text")
 argument_utils.ArgumentGroupFactory._get_field_docstrings = lambda self, config_class: {}
 
-ON_A_CPU = """--use-cpu-initialization --distributed-backend gloo --no-gradient-accumulation-fusion
-    --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"""
+TO_BUILD_ON_A_CPU = "--use-cpu-initialization --distributed-backend gloo --no-gradient-accumulation-fusion"
+ON_A_CPU = f"{TO_BUILD_ON_A_CPU} --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
 # What a run gives of its own, whatever it loads.
 RUN = "--mock-data --no-one-logger --train-iters 20 --lr 1e-2 --eval-iters 0 --eval-interval 1"
 RECIPE = """--global-batch-size 4 --seq-length 32 --min-lr 1e-3 --lr-decay-style cosine --lr-warmup-iters 2
@@ -58,6 +60,23 @@ def logits(checkpoint, ids, world, more="", use_launcher=True):
         return shims.forward(chunks, ids)
 
     return [result for result in ranks.run(world, on_rank) if result is not None]
+
+
+def launch(checkpoint, world, more=""):
+    """Validates the flags file with Megatron's own defaults, and builds its model with as few changed as a CPU allows.
+
+    Only Transformer Engine's stand-in gets this far, since Megatron's defaults ask for its kernels.
+    """
+
+    def validate():
+        _validate(checkpoint, f"{RUN} {more}", True)
+
+    def build():
+        with mock.patch.object(sys.modules[__name__], "ON_A_CPU", TO_BUILD_ON_A_CPU):
+            _start(checkpoint, more)
+
+    ranks.run(world, validate)
+    ranks.run(world, build)
 
 
 def loaded_tensors(checkpoint, world):
@@ -121,7 +140,7 @@ def edit_args(file, changes):
     torch.save(state, file)
 
 
-def _parse(checkpoint, more, use_launcher):
+def _validate(checkpoint, more, use_launcher):
     script = 'source "$0" && printf "%s\\0" "${MEGATRON_FLAGS[@]}"'
     flags = subprocess.check_output(["bash", "-c", script, checkpoint / "megatron_flags.sh"], text=True).split("\0")[
         :-1
@@ -130,20 +149,42 @@ def _parse(checkpoint, more, use_launcher):
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     torch.cuda.get_device_properties = lambda *a: mock.MagicMock(major=8, minor=0)
     torch.cuda.get_rng_state = lambda *a: torch.zeros(16, dtype=torch.uint8)
-    sys.argv = [os.devnull, *flags, *f"{ON_A_CPU} {RUN} {more}".split()]
+    sys.argv = [os.devnull, *flags, *more.split()]
     if use_launcher and (launcher := checkpoint / "megatron_launcher.py").exists():
         sys.argv.insert(0, str(launcher))
         runpy.run_path(str(launcher), run_name="__main__")
     with contextlib.redirect_stdout(io.StringIO()):
         args = arguments.validate_args(arguments.parse_args())
         global_vars.set_global_variables(args, argument_utils.pretrain_cfg_container_from_args(args))
-    sizes = "tensor_model", "pipeline_model", "virtual_pipeline_model", "expert_model", "expert_tensor"
-    mpu.initialize_model_parallel(**{f"{size}_parallel_size": getattr(args, f"{size}_parallel_size") for size in sizes})
     return args
 
 
+def _parse(checkpoint, more, use_launcher):
+    args = _validate(checkpoint, f"{ON_A_CPU} {RUN} {more}", use_launcher)
+    sizes = "tensor_model", "pipeline_model", "virtual_pipeline_model", "expert_model", "expert_tensor"
+    options = {f"{size}_parallel_size": getattr(args, f"{size}_parallel_size") for size in sizes}
+    if args.pipeline_model_parallel_layout and args.mtp_num_layers:
+        options["get_embedding_ranks"] = _embedding_ranks
+    mpu.initialize_model_parallel(**options)
+    return args
+
+
+def _embedding_ranks(pp_ranks):
+    """The ranks whose copies of the embedding share their gradient. Megatron leaves it to the script to name them."""
+    model = global_vars.get_run_config().model
+    tied = pp_ranks[-1:] if model.share_embeddings_and_output_weights else []
+    return sorted({pp_ranks[0], *tied, *get_mtp_ranks(pp_ranks, model.transformer)})
+
+
 def _build(**where):
-    builder = GPTModelBuilder(global_vars.get_run_config().model)
+    model = global_vars.get_run_config().model
+    builder = (HybridModelBuilder if isinstance(model, HybridModelConfig) else GPTModelBuilder)(model)
+    if isinstance(model, HybridModelConfig) and (stage := where.get("vp_stage")) is not None:  # as training tells it
+        ends = {"ignore_virtual": False, "vp_stage": stage}
+        where |= {
+            "pre_process": mpu.is_pipeline_first_stage(**ends),
+            "post_process": mpu.is_pipeline_last_stage(**ends),
+        }
     return builder.build_model(ProcessGroupCollection.use_mpu_process_groups(), **where)
 
 
