@@ -75,7 +75,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drop: Annotated[tuple[str, ...], Help(CONTENT, "GLOB", "leave out these source tensors; may be repeated")] = ()
     weights_only: Annotated[bool, Help(CONTENT, "", "leave the training state behind")] = False
     iteration: Annotated[
-        Annotated[int, Meta(ge=0)] | None, Help(CONTENT, "N", "the iteration to read (default: the tracker's)")
+        Annotated[int, Meta(ge=0)] | None, Help(CONTENT, "N", "the iteration to read, or an import's own")
     ] = None
     config_only: Annotated[bool, Help(CONTENT, "", "convert the config and no weights")] = False
     family: Annotated[str | FamilyObject | None, Help(CONTENT, "FILE", "a Python file that defines a family")] = None

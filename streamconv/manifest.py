@@ -62,10 +62,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def identity(self) -> bytes:
         """The job and its source, encoded for comparison.
 
-        The files determine the iteration, whether the job named it or the tracker did.
+        It does not matter whether the job named the iteration or the tracker did.
         """
         options = {name: value for name, value in self.job.items() if name != "iteration"}
-        return msgspec.json.encode((options, self.source, self.source_files))
+        return msgspec.json.encode((options, self.source, self.source_files, self.iteration))
 
 
 class _Versioned(Struct):

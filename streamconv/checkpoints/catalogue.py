@@ -1,5 +1,7 @@
 """Every format, and finding the one that a source has."""
 
+from msgspec.structs import replace
+
 from streamconv.checkpoints import cerebras, flash_attn, fsdp, hf, mega, megatron
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Format
@@ -16,7 +18,22 @@ DETECTORS = (megatron.detect, hf.refuse_adapter, fsdp.detect, cerebras.detect, m
 
 
 def locate(job: Job) -> Checkpoint:
-    """Finds the job's source and detects its format. No file of weights is read."""
+    """Finds the job's source and detects its format. No file of weights is read.
+
+    A source that has no iterations takes the job's, if the target has a place for one.
+    """
+    try:
+        return _locate(job)
+    except RefusedError:
+        if job.iteration is None or job.to not in [format.name for format in megatron.FORMATS]:
+            raise
+        checkpoint = _locate(replace(job, iteration=None))
+        if checkpoint.has_iterations:
+            raise
+    return replace(checkpoint, iteration=job.iteration)
+
+
+def _locate(job: Job) -> Checkpoint:
     folder, named = Folder.at(job.source)
     checkpoint = next(
         filter(None, (detect(folder, "" if named == CONFIG else named, job) for detect in DETECTORS)), None

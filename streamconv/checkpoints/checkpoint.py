@@ -51,6 +51,12 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     def is_run(self) -> bool:
         return self.format.startswith("megatron")
 
+    @property
+    def has_iterations(self) -> bool:
+        """Whether it is a run, and no `release` that stands alone."""
+        has_others = any(name.startswith("iter_") for folder in self.folders for name in folder.folders)
+        return self.is_run and (has_others or not self.url.endswith("/release"))
+
 
 def in_one_folder(format: str, endings: tuple[str, ...], folder: Folder, named: str, job: Job) -> Checkpoint | None:
     """The checkpoint of the files with these endings, if the named file has one, or without a name if any file does."""
@@ -61,7 +67,10 @@ def in_one_folder(format: str, endings: tuple[str, ...], folder: Folder, named: 
 
 def of_files(format: str, endings: tuple[str, ...], folder: Folder, named: str, job: Job) -> Checkpoint:
     if job.iteration is not None:
-        raise RefusedError("--iteration means nothing for a source that is not a Megatron run. Leave it out.")
+        raise RefusedError(
+            "--iteration means nothing for a source that is not a Megatron run, unless it numbers an output in one of "
+            "Megatron's formats. Leave it out."
+        )
     files = {name: file for name, file in folder.files.items() if name.endswith(endings) or name == named}
     for index in [file for name, file in files.items() if name.endswith(".index.json")]:
         files |= mentioned_in(index, {name: file for name, file in folder.files.items() if name not in files})

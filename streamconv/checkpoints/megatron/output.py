@@ -60,7 +60,7 @@ class Output:
         self, model: Model, layout: Layout, job: Job, ledger: Ledger, ckpt_format: str, more: Args | None = None
     ) -> None:
         self.model, self.layout, self.ledger, self.run = model, layout, ledger, run_of(model)
-        self.iteration = self.run.iteration if self.run else None
+        self.iteration = self.run.iteration if self.run else job.iteration
         self.folder = flags.folder_of(self.iteration)
         self.vocab_rows = self._padded_vocab(job)
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)

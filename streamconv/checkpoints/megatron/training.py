@@ -137,8 +137,11 @@ def counters(checkpoint: Checkpoint) -> Args:
 def iteration(saved: RankFiles | DistFiles) -> int | None:
     """The iteration that Megatron would go on from. A folder that was copied or renamed does not tell it."""
     checkpoint = saved.checkpoint
-    if checkpoint.iteration is None and checkpoint.url.endswith("/release") and not saved.has_optimizer:
-        return None
+    if checkpoint.url.endswith("/release"):  # it has a number only if the job gave one
+        if not saved.has_optimizer:
+            return checkpoint.iteration
+        if checkpoint.iteration is not None:
+            raise RefusedError(f"{checkpoint.url} has training state, which has its iteration. Leave out --iteration.")
     state = _train_state(checkpoint)
     for count in state.get("iteration"), state.get("step"), saved.common.get("iteration"):
         if type(count) is int and count > 0:
