@@ -29,7 +29,22 @@ NESTING = re.compile(
 
 
 def locate(job: Job) -> Checkpoint:
-    """Finds the job's source and detects its format. No file of weights is read."""
+    """Finds the job's source and detects its format. No file of weights is read.
+
+    A source that has no iterations takes the job's, if the target has a place for one.
+    """
+    try:
+        return _locate(job)
+    except RefusedError:
+        if job.iteration is None or job.to not in [format.name for format in megatron.FORMATS]:
+            raise
+        checkpoint = _locate(replace(job, iteration=None))
+        if checkpoint.has_iterations:
+            raise
+    return replace(checkpoint, iteration=job.iteration)
+
+
+def _locate(job: Job) -> Checkpoint:
     folder, named = Folder.at(job.source)
     named = "" if named == CONFIG else named
     checkpoint = _of_save(folder, named, job) or _detected(folder, named, job, DETECTORS)

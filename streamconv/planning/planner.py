@@ -88,6 +88,8 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     ledger.problems += [*problems, *_inapplicable_options(job, target)]
     files = FileAccount(checkpoint, job, ledger)
     source = read(job, checkpoint, target.needs, ledger)
+    if not checkpoint.is_run:
+        source = replace(source, iteration=checkpoint.iteration)
     with ledger.gathering(), naming_mistakes(job):
         _require_offered(source, target)
         model = files.with_files(_transformed(source, job, ledger), target.name == checkpoint.format == "hf")

@@ -240,6 +240,12 @@ def test_swifts_safetensors_are_read_if_its_iteration_has_no_weights(has_args, s
     assert not {TRACKER, "args.json"} & contents(out).keys() and streamconv.verify(out, source=swift).ok
 
 
+def test_an_import_of_a_step_has_its_number_and_takes_no_other(swift, tmp_path, refused):
+    streamconv.convert(swift, dist := tmp_path / "dist", to="megatron-dist")
+    assert (dist / TRACKER).read_text() == "10" and streamconv.verify(dist, source=swift).ok
+    assert "--iteration" in refused(swift, "--to", "megatron-dist", "--iteration", "7")
+
+
 def test_safetensors_beside_an_iteration_that_has_weights_are_named(swift, out, tmp_path):
     save_dist(swift / "iter_0000010", megatron_state(7))
     assert f"give {swift}/model.safetensors as SRC" in notes_of(streamconv.convert(swift, out, to="hf"))

@@ -5,7 +5,7 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import names, training, vocabulary
+from streamconv.checkpoints.megatron import hybrid, names, training, vocabulary
 from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
@@ -41,6 +41,7 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     output_layer = OutputLayer(saved.rows_of(names.HEAD), names.HEAD_BIAS in saved.names)
     found = described(args, opaque_args(saved.common), saved.vocab_rows, output_layer, checkpoint, job, needs, ledger)
     args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
+    hybrid.require_same_layers(found.architecture, args)
     arch, layout, tensors = saved.weights(found.architecture, args)
     ledger.inventory.close("the model in the args")
     if isinstance(saved, DistFiles) and not ledger.problems:
