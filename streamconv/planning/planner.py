@@ -70,6 +70,7 @@ def outline(job: Job, checkpoint: Checkpoint) -> Manifest:
 
 def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Model:
     """Reads the checkpoint as a Model. A reader learns of the target only what it `needs`."""
+    ledger.notes += checkpoint.notes
     if job.dtype or needs.tensors == "shown":
         ledger.inventory.common_dtype = DType.named(job.dtype or "fp32")
     with ledger.gathering(), naming_mistakes(job):
@@ -87,6 +88,8 @@ def make_plan(job: Job, checkpoint: Checkpoint, problems: tuple[str, ...] = ()) 
     ledger.problems += [*problems, *_inapplicable_options(job, target)]
     files = FileAccount(checkpoint, job, ledger)
     source = read(job, checkpoint, target.needs, ledger)
+    if not checkpoint.is_run:
+        source = replace(source, iteration=checkpoint.iteration)
     with ledger.gathering(), naming_mistakes(job):
         _require_offered(source, target)
         model = files.with_files(_transformed(source, job, ledger), target.name == checkpoint.format == "hf")

@@ -23,7 +23,7 @@ def matching(globs: Sequence[str], checkpoint: Checkpoint) -> dict[str, File]:
     for glob in globs:
         parts = [part for part in glob.split("/") if part not in ("", ".")] or [""]
         files: dict[str, File] = {}
-        for folder in reversed(checkpoint.folders):
+        for folder in (*checkpoint.described_in, *reversed(checkpoint.folders)):
             files |= _below(_without_saves(folder, checkpoint), parts)
         if not files:
             problems.append(
