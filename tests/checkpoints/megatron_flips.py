@@ -158,7 +158,7 @@ WHY_NOT_RUNNABLE = {
     """,
     "It needs positions in three dimensions.": "position_embedding_type=mrope",
     "Megatron's GPT builder rejects it alone. It is for another model, or for layers of another spec.": """
-        enable_mhc_connections experimental_attention_variant hybrid_layer_pattern moe_num_hash_layers
+        enable_mhc_connections experimental_attention_variant moe_num_hash_layers
         mtp_hybrid_override_pattern rmsnorm_impl wide_residual_num_streams
     """,
     "It needs a description of another model, in JSON or YAML.": """

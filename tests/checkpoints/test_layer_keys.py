@@ -133,8 +133,11 @@ def test_a_hybrid_has_each_block_of_a_prediction_layer_in_a_layer_of_its_own(to,
     }.items():
         assert np.array_equal(last[f"mtp.layers.0.{in_megatron}"], weights(source)[f"model.layers.4.{in_transformers}"])
     megatron_te_trainer().save_random(out, tmp_path / "run", tiny("deepseek").ids, 2)
-    assert streamconv.plan(tmp_path / "run", to="hf").source.architecture
-    assert streamconv.diff(source, out).same
+    streamconv.convert(tmp_path / "run", tmp_path / "gpt", to=RANKS, layer_keys="separate")
+    assert streamconv.diff(tmp_path / "run", tmp_path / "gpt").same and streamconv.diff(source, out).same
+    drop = ["mtp.*"] if to == DIST else ["*/mtp.*", "mp_rank_00_001/*/embedding.*"]
+    streamconv.convert(out, tmp_path / "bare", to="hf", set={"num_nextn_predict_layers": 0}, drop=drop)
+    assert streamconv.diff(tiny("deepseek").path, tmp_path / "bare").same
 
 
 @pytest.mark.parametrize(

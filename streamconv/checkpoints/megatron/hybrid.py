@@ -53,7 +53,10 @@ def obstacles(arch: Architecture) -> list[str]:
 def require_same_layers(arch: Architecture, args: Args) -> None:
     """Refuses a run whose pattern has other blocks than the model that its other args describe."""
     saved = args.get(SAVED_PATTERN)
-    if saved and str(saved).replace("|", "") != pattern_of(arch):
+    letters = str(saved).replace("|", "")
+    if not arch.prediction_layers:  # a job may leave them behind
+        letters = letters.partition("/")[0]
+    if saved and letters != pattern_of(arch):
         raise RefusedError(
             f"The run's {PATTERN} is {saved!r:.200}, and the nearest model that streamconv has for its args is "
             f"{pattern_of(arch)!r:.200}. Keep this checkpoint in Megatron, which reshards torch_dist as it loads."
