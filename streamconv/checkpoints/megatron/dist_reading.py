@@ -38,7 +38,7 @@ class DistFiles:
         if any(key.endswith(".linear_fc1.weight_w") for key in self.index.shapes):
             raise RefusedError(f"{checkpoint.url} was saved with singleton_local_shards. Save it again without.")
         self.names = self.index.shapes.keys()
-        state = [key for key in self.index.shapes if key.startswith(NOT_WEIGHTS[:2])]
+        state = [key for key in (*self.index.shapes, *self.index.objects) if key.startswith(NOT_WEIGHTS[:2])]
         self.has_optimizer = bool(state) and not ledger.inventory.drops_all(state)
         self.has_rng = any(key.startswith("rng_state") for key in self.index.objects)
         shape, _ = self.index.shapes.get("embedding.word_embeddings.weight", ((), None))
