@@ -34,6 +34,11 @@ def run(name, form, dtype, world, more="", **layout):
     return folder / "run", states[SAVED_AFTER], states[-1]
 
 
+def resume(source, folder, world, more="", **options):
+    streamconv.convert(source, folder, to="megatron-dist", **options)
+    return megatron_trainer().train(folder, world, 1, more)
+
+
 def assert_carries_on(saved, later, loaded, stepped, tolerance):
     assert saved["adam_step"] == SAVED_AFTER and any(name.startswith("exp_avg_sq.") for name in saved)
     for name in saved.keys() - {"loss", "lr"}:

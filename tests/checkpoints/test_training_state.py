@@ -10,12 +10,7 @@ import streamconv
 from streamconv.containers import dcp
 from streamconv.storage import Folder
 from tests.consumers.client import megatron_trainer
-from tests.runs import FORMS, assert_carries_on, run
-
-
-def resume(source, folder, world, more="", **options):
-    streamconv.convert(source, folder, to="megatron-dist", **options)
-    return megatron_trainer().train(folder, world, 1, more)
+from tests.runs import FORMS, assert_carries_on, resume, run
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -112,6 +107,8 @@ def test_trained_padding_rows_stay_and_their_number_is_pinned(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [({"optimizer": "muon"}, "optimizer is muon"), ({"use_precision_aware_optimizer": True}, "Precision-aware"),
+     ({"freeze_base_model_for_mtp": True}, "--freeze-base-model-for-mtp"),
+     ({"overlap_param_gather_with_optimizer_step": True}, "--overlap-param-gather-with-optimizer-step"),
      ({"ddp_bucket_size": 10}, "does not fit the model: a buffer has"), (None, "distrib_optim.pt is missing")],
 )  # fmt: skip
 def test_state_that_cannot_be_proved_is_refused(damage, message, tmp_path):

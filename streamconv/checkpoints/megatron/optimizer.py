@@ -1,4 +1,4 @@
-"""The five forms that Megatron saves Adam's state in. Each is read by the layout rules of the weights."""
+"""The forms that Megatron saves Adam's state in. Each is read by the layout rules of the weights."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from streamconv.blocks import prediction
-from streamconv.checkpoints.megatron import buckets, names
+from streamconv.checkpoints.megatron import buckets, model_space, names, param_groups
 from streamconv.checkpoints.megatron.buckets import Parameter
 from streamconv.checkpoints.megatron.dist_keys import DistKey
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
@@ -38,6 +38,15 @@ def chained(saved: Any) -> list[Any]:
     if isinstance(saved, dict) and 0 in saved and set(saved) <= {0, 1}:
         return [saved[n] for n in sorted(saved)]
     return saved if isinstance(saved, list) else [saved]
+
+
+def sharding_type(common: dict[str, Any]) -> Any:
+    """The name of the distributed optimizer's form in torch_dist, or None. Before 0.13 only the optimizer has it."""
+    holders = {
+        "distrib_optim_sharding_type": common.get("content_metadata"),
+        "param_state_sharding_type": next(iter(chained(common.get("optimizer"))), None),
+    }
+    return next((holder[key] for key, holder in holders.items() if isinstance(holder, dict) and key in holder), None)
 
 
 def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
@@ -78,7 +87,7 @@ def of_dist_files(
     unwanted = MOMENTS if only_masters else ()
     if not any(BUCKET_KEY.fullmatch(key) for key in index.shapes):
         prefixes = {m[0] for key in index.shapes if (m := re.match(r"(chained_\d\.)?optimizer\.state\.\w+\.", key))}
-        states = {}
+        states, is_flat = {}, sharding_type(saved.common) == model_space.FORM
         for kind in {prefix.split(".")[-2] for prefix in prefixes}.difference(unwanted):
 
             def fetch(dist_key: DistKey, kind: str = kind) -> Tensor | None:
@@ -86,11 +95,15 @@ def of_dist_files(
                     prefix + key for prefix in prefixes if prefix.endswith(f".{kind}.") for key in dist_key.spellings
                 ]
                 key = next((key for key in sorted(keys) if key in index.shapes), None)
-                if key and index.shapes[key][0] != dist_key.shape:
+                if not key:
+                    return None
+                state = model_space.unflattened(index.tensor(key), dist_key.shape) if is_flat else index.tensor(key)
+                if state.shape != dist_key.shape:
                     raise ValueError(f"{key} has another shape than its weight")
-                return index.tensor(key) if key else None
+                return state
 
-            states[kind] = saved.gather(arch, fetch)
+            # This form is the distributed optimizer's, though it names its masters as the plain one does.
+            states[MASTER if is_flat and kind == PLAIN_MASTER else kind] = saved.gather(arch, fetch)
         return states, parts
     if not layout.stage_layers:
         raise ValueError("the args do not say which layers each stage had")
@@ -191,20 +204,12 @@ def _coalesced(
 def _plain(
     parameters: Sequence[Parameter], saved: dict[str, Any], args: Args
 ) -> Iterator[tuple[str, Parameter, Tensor]]:
-    """The plain optimizer's state. A group numbers its parameters in the model's order; vectors have no decay."""
-    inner, decoupled = saved.get("optimizer", saved), args.get("decoupled_lr")
+    """The plain optimizer's state. A group numbers its parameters in the model's order."""
+    inner = saved.get("optimizer", saved)
     if "state" not in inner:
         raise ValueError(f"{DISTRIBUTED_OPTIMIZER} is missing beside it")
-    for number, group in enumerate(inner["param_groups"]):
-        is_decoupled = bool(group.get("is_decoupled_lr") or (decoupled and group.get("max_lr") == decoupled))
-        members = [
-            p
-            for p in parameters
-            if (len(p.shape) == 1) == (group["wd_mult"] == 0)
-            and is_decoupled == bool(decoupled and p.name.startswith(("embedding.word", "output_layer")))
-        ]
-        if len(members) != len(group["params"]):
-            raise ValueError(f"a parameter group has {len(group['params'])} members where {len(members)} are expected")
+    groups = inner["param_groups"]
+    for number, (group, members) in enumerate(zip(groups, param_groups.members(groups, parameters, args), strict=True)):
         for position, (parameter, index) in enumerate(zip(members, group["params"], strict=True)):
             state = {kind: value for kind, value in inner["state"][index].items() if kind != "step"}
             if "fp32_from_fp16_params" in saved:

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from streamconv.checkpoints.megatron import param_groups
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
@@ -57,10 +58,5 @@ def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger:
 def _for_experts(dense: dict[str, Any], arch: Architecture) -> dict[str, Any]:
     """Derives the experts' optimizer from the dense one, with the groups that the experts' parameters were in."""
     inner = dense.get("optimizer", dense)
-    groups = [
-        group
-        for group in inner["param_groups"]
-        if not group.get("is_decoupled_lr") and (group.get("wd_mult") or arch.mlp_bias)
-    ]
-    inner = inner | {"param_groups": [group | {"is_expert_parallel": True} for group in groups]}
+    inner = inner | {"param_groups": param_groups.for_experts(inner["param_groups"], arch.mlp_bias)}
     return dense | {"optimizer": inner} if "optimizer" in dense else inner

@@ -6,8 +6,9 @@ from typing import Any
 from streamconv.checkpoints import save_times
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import master_samples, optimizer
+from streamconv.checkpoints.megatron import master_samples, model_space, optimizer, param_groups
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
+from streamconv.checkpoints.megatron.flag_spelling import as_flag
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.optimizer import MASTER, MOMENTS, PLAIN_MASTER, States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
@@ -30,6 +31,11 @@ TRAIN_STATE = "train_state.pt"
 COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 BESIDE_OPTIMIZER = ("opt_param_scheduler", "num_floating_point_operations_so_far")
 UNFIT = (ValueError, LookupError, TypeError, AttributeError)  # from state that is not laid out as expected
+FORMS = (RESHARDABLE, "dp_reshardable", model_space.FORM)
+NOT_CARRIED = {
+    "freeze_base_model_for_mtp": "left most weights without optimizer state",
+    "overlap_param_gather_with_optimizer_step": "gave the first virtual stage an optimizer of its own",
+}
 LEAVE_IT = "Give --weights-only to leave the training state behind."
 
 
@@ -160,15 +166,16 @@ def _train_state(checkpoint: Checkpoint) -> dict[str, int]:
 def _require_known(
     saved: RankFiles | DistFiles, arch: Architecture, layout: Layout, args: Args, weights: dict[Role, Tensor], job: Job
 ) -> None:
-    metadata = saved.common.get("content_metadata")
-    form = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
+    form = optimizer.sharding_type(saved.common)
+    twinning = param_groups.twinning_flag(args)
     obstacles = {
         f"The optimizer is {args.get('optimizer')}, and only Adam is carried": args.get("optimizer")
         not in (None, "adam"),
         "Precision-aware Adam is not carried": args.get("use_precision_aware_optimizer"),
         "The legacy model's optimizer is not carried": saved.format == "megatron-legacy",
-        "The optimizer's sharding type is one that streamconv does not know": form
-        not in (None, RESHARDABLE, "dp_reshardable"),
+        f"The optimizer's sharding type is {form!r:.80}, which streamconv does not read": form not in (None, *FORMS),
+        f"{twinning} made two parameter groups that Megatron cannot tell apart when it loads them": twinning,
+        **{f"{as_flag(key, True)} {effect}": args.get(key) for key, effect in NOT_CARRIED.items()},
         "The optimizer's state is not carried through a rule's `stored_as`": any(
             rule.stored_as for block in arch.used for rule in block.megatron(arch, layout)
         ),
@@ -193,8 +200,9 @@ def _progress(parts: list[Any], common: dict[str, Any], is_distributed: bool) ->
     counts = [group["step"] for inner in inners for group in inner["param_groups"] if type(group.get("step")) is int]
     optimizers = []
     for part, inner in zip(filter(None, parts), inners, strict=True):
+        groups = [param_groups.respelled(kept(group)) for group in inner["param_groups"]]
         small: dict[str, Any] = {
-            "param_groups": [kept(group) | ({"step": max(counts)} if counts else {}) for group in inner["param_groups"]]
+            "param_groups": [group | {"step": max(counts)} if counts else group for group in groups]
         }
         state = inner.get("state") or {}  # torch's own Adam counts steps for each parameter
         steps = [state["common_step"]] if "common_step" in state else [s["step"] for s in state.values() if "step" in s]
