@@ -112,3 +112,17 @@ def test_a_tied_model_may_store_the_head_alone(to, tmp_path, out):
     assert embedding not in weights(source)
     streamconv.convert(source, out, to=to)
     assert streamconv.diff(out, tiny("llama3").path).same
+
+
+def test_an_interleaved_rope_does_not_cross_to_a_hybrid(run, refused):
+    source = run("llama", {"rotary_interleaved": True})
+    assert "Give --layer-keys stacked" in refused(source, "--to", "megatron-dist", "--layer-keys", "hybrid")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"pp": 2, "first_stage_layers": 1}, {"pp": 4}), ({"pp": 3, "last_stage_layers": 2}, {"pp": 2})],
+)
+def test_uneven_stages_that_no_longer_fit_are_left_with_a_note(before, after, run, out):
+    notes = streamconv.convert(run("llama", {}, **before), out, to="megatron", **after).summary.notes
+    assert "does not fit these stages" in str(notes) and "pipeline-num-layers" not in flags(out)

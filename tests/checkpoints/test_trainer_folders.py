@@ -317,3 +317,29 @@ def test_pefts_names_in_a_whole_checkpoint_are_refused_as_a_lora(tmp_path, out, 
     assert any("LoRA" in note for note in streamconv.inspect(source).notes)
     streamconv.convert(source, out, to="hf", drop="*.lora_*")
     assert step_in(out) == 1
+
+
+def older_and_newer(kind, run):
+    """Two saves of a run, each by a folder within it."""
+    for step in 5, 10:
+        if kind in ("dist_ckpt", "huggingface"):
+            yield save_verl(run, step, exported=step) / kind
+        elif kind == "version":
+            save_verl(run, step)
+            streamconv.convert(run, versions := run.with_name("versions"), to="megatron-dist", keep_versions=2)
+            yield versions / f"iter_{step:07d}"
+        else:
+            name, number = (f"step_{step}/policy/weights", 0) if kind == "nemo-rl" else (f"checkpoint-{step}", step)
+            save_dist(run / name / f"iter_{number:07d}", megatron_state(step))
+            (run / name / TRACKER).write_text(str(number))
+            yield run / name
+
+
+@pytest.mark.parametrize("kind", ["dist_ckpt", "huggingface", "nemo-rl", "ms-swift", "version"])
+def test_an_older_save_by_any_folder_is_a_backfill_and_costs_no_newer_version(kind, tmp_path, out):
+    older, newer = older_and_newer(kind, tmp_path / "run")
+    options = {"to": "hf", "keep_versions": 1, "hf_config": tiny("llama").path}
+    streamconv.convert(newer, out, **options)
+    result = streamconv.convert(older, out, **options)
+    assert (result.is_backfill, result.pruned, step_in(result.output), step_in(out / "latest")) == (True, (), 5, 10)
+    assert streamconv.verify(result.output, source=older).ok

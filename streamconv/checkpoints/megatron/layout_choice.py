@@ -47,7 +47,7 @@ def _with_stages(layout: Layout, kept: Layout, arch: Architecture, given: dict[s
     elif is_same_pipeline and layout.is_hybrid and kept.is_hybrid and kept.stage_layers:
         return layout  # its stages may end within a layer
     elif layout.pp_layout is None:
-        layout = _evenly_staged(layout, arch, given)
+        layout = _evenly_staged(layout, arch, given, notes)
     else:
         try:
             layout = _staged_by_text(layout, layout.pp_layout, arch, given | {"pp": layout.pp})
@@ -55,19 +55,22 @@ def _with_stages(layout: Layout, kept: Layout, arch: Architecture, given: dict[s
             notes.append(
                 f"The run's pipeline layout, {layout.pp_layout!r:.80}, does not fit these stages, and is left."
             )
-            layout = _evenly_staged(replace(layout, pp_layout=None, vpp=given.get("vpp", 1)), arch, given)
+            layout = _evenly_staged(replace(layout, pp_layout=None, vpp=given.get("vpp", 1)), arch, given, notes)
     return replace(layout, stage_layers=tuple(2 * n for n in layout.stage_layers)) if layout.is_hybrid else layout
 
 
-def _evenly_staged(layout: Layout, arch: Architecture, given: dict[str, Any]) -> Layout:
+def _evenly_staged(layout: Layout, arch: Architecture, given: dict[str, Any], notes: list[str]) -> Layout:
     if layout.pp == 1:
         layout = replace(layout, vpp=given.get("vpp", 1), **{name: given.get(name) for name in UNEVEN})
     try:
         return replace(layout, stage_layers=layers_by_stage(layout, arch.layers))
     except ValueError as error:
+        if unasked := [name for name in UNEVEN if name not in given and getattr(layout, name)]:
+            notes.append("The source's uneven first or last stage does not fit these stages, and is left.")
+            return _evenly_staged(replace(layout, **dict.fromkeys(unasked)), arch, given, notes)
         inherited = [
             f"{flag(name)} {getattr(layout, name)}"
-            for name in ("pp", "vpp", *UNEVEN)
+            for name in ("pp", "vpp")
             if name not in given and getattr(layout, name) not in (None, 1)
         ]
         remark = f" The source's {' and '.join(inherited)} holds unless given." if inherited else ""
@@ -109,6 +112,11 @@ def _key_problems(layout: Layout, kept: Layout, arch: Architecture) -> list[str]
         problems.append(
             f"The run's spec builds layers for --layer-keys {kept.layer_keys}. Keep those, or if the spec does not "
             "matter, give --ignore-setting spec."
+        )
+    if layout.is_hybrid != kept.is_hybrid and arch.extras.get("rotary_interleaved"):
+        problems.append(
+            "GPTModel and HybridModel compute different ropes from the run's rotary_interleaved. "
+            f"Give --layer-keys {kept.layer_keys}."
         )
     if layout.is_hybrid:
         problems += [

@@ -1,5 +1,7 @@
 """NeMo-RL's `step_N/policy/weights`, and NeMo 2's `weights/` beside `context/`."""
 
+import re
+
 from streamconv.checkpoints.saves.save import Save, below, name_of
 from streamconv.checkpoints.saves.steps import Steps, naming_critic, step_numbers
 from streamconv.job import Job
@@ -10,8 +12,11 @@ WEIGHTS, CONTEXT, STEP = "weights", "context", "step_"
 STEPS = Steps(STEP, lambda run: max(step_numbers(STEP, run), default=None))
 
 
-def of_weights(folder: Folder) -> Save | None:
-    """NeMo 2's `weights` itself."""
+def of_weights(folder: Folder, job: Job) -> Save | None:
+    """`weights` itself, or in NeMo-RL a folder within that."""
+    if found := re.search(rf"(.*/{STEP}\d+/(policy|value))/{WEIGHTS}(/[^/]+){{0,2}}$", folder.url):
+        tokenizer = below(Folder.at(found[1])[0], "tokenizer")
+        return STEPS.numbered(Save(folder, (tokenizer,) if tokenizer else ()), folder, job)
     is_nemos = name_of(folder) == WEIGHTS and "metadata.json" in folder.files and "run_config.yaml" not in folder.files
     return _of_nemo_2(folder.parent()) if is_nemos else None
 

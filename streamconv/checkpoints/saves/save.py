@@ -5,6 +5,7 @@ from msgspec import Struct
 from streamconv.checkpoints.hf import ENDINGS
 from streamconv.checkpoints.side_files.kinds import is_usual_weights
 from streamconv.checkpoints.side_files.layout_files import is_of_saves
+from streamconv.job import Job
 from streamconv.storage import Folder
 
 
@@ -20,6 +21,11 @@ class Save(Struct, frozen=True):
     tracked: int | None = None
     notes: tuple[str, ...] = ()
     is_hf: bool = False
+
+
+def is_ordered(job: Job) -> bool:
+    """Whether the job needs the step of its source: versions are kept in that order, and an older one prunes none."""
+    return bool(job.keep_versions) or job.iteration is not None
 
 
 def name_of(folder: Folder) -> str:

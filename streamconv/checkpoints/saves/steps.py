@@ -38,7 +38,7 @@ class Steps(Struct, frozen=True):
 
     def numbered(self, save: Save, folder: Folder, job: Job) -> Save:
         """The save with the number of the step that `folder` is, or lies in."""
-        found = re.search(rf"/{self.prefix}(\d+)((/[^/]+){{0,3}})$", folder.url)
+        found = re.search(rf"/{self.prefix}(\d+)((/[^/]+){{0,4}})$", folder.url)
         if not found:
             return save
         if job.iteration not in (None, int(found[1])):

@@ -2,7 +2,7 @@
 
 from streamconv.checkpoints.megatron.dist_keys import COMMON
 from streamconv.checkpoints.megatron.iterations import TRACKER, folder_of, tracked_in
-from streamconv.checkpoints.saves.save import Save, below, has_hf_weights
+from streamconv.checkpoints.saves.save import Save, below, has_hf_weights, name_of
 from streamconv.job import Job
 from streamconv.storage import Folder
 
@@ -22,4 +22,13 @@ def find(folder: Folder, job: Job) -> Save | None:
     if saved and (saved.folders or saved.files.keys() - {COMMON}):
         return None
     note = f"ms-swift saved no weights in {name}, so those beside the tracker are read."
-    return Save(folder, iteration=number, tracked=number, notes=(note,), is_hf=True)
+    return Save(folder, iteration=number, notes=(note,), is_hf=True)
+
+
+def of_one(folder: Folder, job: Job) -> Save | None:
+    """A `checkpoint-N` with Megatron's weights. Its tracker names that save, and not the run's newest."""
+    if not (name_of(folder).startswith("checkpoint-") and TRACKER in folder.files):
+        return None
+    number = tracked_in(folder)
+    others = [name for name in folder.folders if name.startswith("iter_") and name != folder_of(number)]
+    return None if others or job.iteration not in (None, number) else Save(folder, iteration=number)

@@ -6,7 +6,7 @@ Its SFT trainer has no `actor`, and saves into the step's own folder.
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import slices
 from streamconv.checkpoints.megatron.iterations import TRACKER, tracked_in
-from streamconv.checkpoints.saves.save import Save, below, has_hf_weights, name_of
+from streamconv.checkpoints.saves.save import Save, below, has_hf_weights, is_ordered, name_of
 from streamconv.checkpoints.saves.steps import Steps, naming_critic, step_numbers
 from streamconv.containers import dcp
 from streamconv.containers.documents import read_json
@@ -28,11 +28,12 @@ def of_tracked_run(folder: Folder, job: Job) -> Save | None:
 
 
 def of_weights(folder: Folder, job: Job) -> Save | None:
-    """`dist_ckpt` itself, which has no args, and so takes the config beside it unless the job has one."""
-    if name_of(folder) != DIST or job.hf_config:
-        return None
-    described = below(folder.parent(), HF)
-    return STEPS.numbered(_of_dist(folder, described), folder, job) if described else None
+    """`huggingface` or `dist_ckpt` itself. That has no args, and takes the config beside it unless the job has one."""
+    if name_of(folder) == DIST and not job.hf_config and (described := below(folder.parent(), HF)):
+        return STEPS.numbered(_of_dist(folder, described), folder, job)
+    if name_of(folder) in (DIST, HF) and is_ordered(job):
+        return STEPS.numbered(Save(folder), folder, job)
+    return None
 
 
 def find(folder: Folder, job: Job) -> Save | None:
@@ -67,7 +68,10 @@ def _of_model(folder: Folder) -> Save | None:
         notes = [f"{exported.url} has weights too, which are not read. For those, give it as SRC."] if exported else []
         return Save(dist, save.described_in, notes=(*save.notes, *notes, *_optimizer_notes(folder)))
     if exported:
-        return Save(exported, notes=(f"The weights are verl's own export, {exported.url}.", *_optimizer_notes(folder)))
+        note = f"The weights are verl's own export, {exported.url}."
+        if dist:
+            note += f" {dist.url} has none, or lacks its metadata.json."
+        return Save(exported, notes=(note, *_optimizer_notes(folder)))
     if ranks := [name for name in folder.files if name.startswith("model_world_size_")]:
         raise RefusedError(
             f"{folder.url} has {some(ranks)}: each holds one rank's part of a model that verl trained with FSDP. "

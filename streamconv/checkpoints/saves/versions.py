@@ -3,7 +3,7 @@
 from streamconv.checkpoints.saves.save import Save, name_of
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
-from streamconv.manifest import LATEST, VERSIONS, iteration_of_version
+from streamconv.manifest import LATEST, NAME, VERSIONS, iteration_of_version
 from streamconv.storage import Folder
 
 
@@ -17,6 +17,14 @@ def find(folder: Folder, job: Job) -> Save | None:
     if job.iteration not in (None, tracked) and tracked is not None:
         iteration, version = job.iteration, _of_iteration(folder, job)
     return Save(version, iteration=iteration, tracked=tracked)
+
+
+def of_one(folder: Folder, job: Job) -> Save | None:
+    """One version, which has the iteration of its name. Its own tracker says nothing of the others."""
+    iteration = iteration_of_version(name_of(folder))
+    if iteration is None or job.iteration not in (None, iteration) or NAME not in folder.files:
+        return None
+    return Save(folder, iteration=iteration)
 
 
 def _of_iteration(folder: Folder, job: Job) -> Folder:
