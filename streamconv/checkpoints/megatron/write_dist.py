@@ -26,13 +26,19 @@ BACKENDS = {
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
-    """Lays out the model, with any optimizer state, as a torch_dist checkpoint.
-
-    The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
-    """
+    """Lays out the model, with any optimizer state, as a torch_dist checkpoint."""
     layout = output.layout_for(model, job, ledger)
     model = with_position_padding(model, 0, ledger)
     out = output.Output(model, layout, job, ledger, ckpt_format="torch_dist")
+    return out.written(iteration_files(out))
+
+
+def iteration_files(out: output.Output) -> list[OutputFile]:
+    """The files of torch_dist, in the output's iteration.
+
+    The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
+    """
+    model = out.model
     stacks_layers = out.own_args.get("moe_layer_freq", 1) == 1 and _has_like_layers(model)
     keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), stacks_layers))
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
@@ -43,14 +49,12 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         chunks += one.chunks(expert)
         objects |= one.objects(expert)
     layouts, metadata = dcp_writing.lay_out(chunks, objects)
-    return out.written(
-        [
-            *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
-            OutputFile.of(f"{out.folder}/{dcp.METADATA}", metadata),
-            OutputFile(f"{out.folder}/{COMMON}", torch_save.lay_out(out.common_state())),
-            OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
-        ]
-    )
+    return [
+        *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
+        OutputFile.of(f"{out.folder}/{dcp.METADATA}", metadata),
+        OutputFile(f"{out.folder}/{COMMON}", torch_save.lay_out(out.common_state())),
+        OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
+    ]
 
 
 def _has_like_layers(model: Model) -> bool:
