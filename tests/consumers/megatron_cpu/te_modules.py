@@ -112,6 +112,8 @@ class LayerNormLinear(Projection):
             self.add_parameter("layer_norm_bias", options["in_features"], options["params_dtype"])
         else:
             self.layer_norm_bias = None
+        # Transformer Engine registers the norm first, and the optimizer's buckets follow that order.
+        self._parameters = dict(sorted(self._parameters.items(), key=lambda item: "layer_norm" not in item[0]))
 
     def forward(self, x, **_):
         x = normalise(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)

@@ -43,8 +43,11 @@ class PlaceholderModule(types.ModuleType):
 
 
 class PlaceholderImporter:
+    def __init__(self, *packages):
+        self.prefixes = tuple(f"{package}." for package in packages)
+
     def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in ("transformer_engine", "transformer_engine_torch"):
+        if f"{name}.".startswith(self.prefixes):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -57,7 +60,7 @@ class PlaceholderImporter:
 
 def install():
     """Call it before Megatron is imported, which looks for the package only once."""
-    sys.meta_path.insert(0, PlaceholderImporter())
+    sys.meta_path.insert(0, PlaceholderImporter("transformer_engine", "transformer_engine_torch"))
     te = importlib.import_module("transformer_engine")
     te.__version__ = VERSION
     for name in "Linear", "LayerNormLinear", "GroupedLinear", "RMSNorm", "LayerNorm", "DotProductAttention":

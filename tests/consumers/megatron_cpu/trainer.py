@@ -90,7 +90,7 @@ def train(checkpoint, world, steps, more="", save=None, save_after=None, observe
     snapshot = _snapshot if observe else lambda *_: ({}, [])
 
     def on_rank():
-        _allow_training()
+        allow_training()
         saving = f"--save {save} --save-interval 1000" if save else ""
         _parse(checkpoint, f"{RECIPE} {more} {saving}", True)
         run = global_vars.get_run_config()
@@ -112,7 +112,7 @@ def train(checkpoint, world, steps, more="", save=None, save_after=None, observe
                 checkpointing.save_checkpoint(global_vars.get_train_state().iteration, chunks, optimizer, scheduler, 0)
         return snapshots
 
-    return [_merge(by_rank) for by_rank in zip(*ranks.run(world, on_rank), strict=True)]
+    return [merge(by_rank) for by_rank in zip(*ranks.run(world, on_rank), strict=True)]
 
 
 def edit_args(file, changes):
@@ -172,14 +172,14 @@ def _load_strictly(checkpoint, chunks):
         # Megatron neither saves this one in torch_dist nor asks for it, so it is missing after every such load.
         missing = [name for name in missing if not name.endswith(".core_attention._extra_state")]
         stored = strictness.stored_keys(checkpoint)
-        unused += strictness.unused(stored, _keys_of_all_ranks(chunks), strictness.NORM_KEYS)
+        unused += strictness.unused(stored, keys_of_all_ranks(chunks), strictness.NORM_KEYS)
     strictness.require_none(missing, unused)
     tensors = [item for chunk in chunks for item in chunk.state_dict().items() if torch.is_tensor(item[1])]
     unloaded = [name for name, tensor in tensors if tensor.isnan().any()]
     assert not unloaded, f"loading left NaNs in {unloaded}"
 
 
-def _keys_of_all_ranks(chunks):
+def keys_of_all_ranks(chunks):
     """The torch_dist keys that the model asks for."""
     metadata = {"dp_cp_group": mpu.get_data_parallel_group(with_context_parallel=True)}
     shards = [chunk.sharded_state_dict(metadata=metadata) for chunk in chunks]
@@ -225,7 +225,7 @@ class FusedAdamStandIn(torch.optim.AdamW):
             state.pop("step", None)
 
 
-def _allow_training():
+def allow_training():
     distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
     torch.optim.AdamW = FusedAdamStandIn
     type_of = torch.Tensor.type  # the optimizers sort parameters by the type names of CUDA tensors
@@ -283,8 +283,14 @@ def _held_state(optimizer):
                 yield models.get(master, master), slice(None), master, state.get(master, {})
 
 
-@torch.no_grad()
 def _snapshot(chunks, optimizer, scheduler, numbers):
+    state = global_vars.get_train_state()
+    counters = {"iteration": state.iteration, "consumed_samples": state.consumed_train_samples}
+    return snapshot_with(numbers | counters, chunks, optimizer, scheduler)
+
+
+@torch.no_grad()
+def snapshot_with(numbers, chunks, optimizer, scheduler):
     """Taken from live memory. NaN marks what other ranks hold."""
     places = {id(p.data): p for chunk in unwrap_model(chunks) for p in chunk.sharded_state_dict().values()}
     pieces = []
@@ -301,10 +307,7 @@ def _snapshot(chunks, optimizer, scheduler, numbers):
                 shape = (1,) * part.prepend_axis_num + tuple(part.local_shape)
                 where = tuple(slice(start, start + size) for start, size in zip(part.global_offset, shape, strict=True))
                 pieces.append((f"{kind}.{part.key}", part.global_shape, where, part.data.reshape(shape).clone()))
-    state = global_vars.get_train_state()
     counters = {
-        "iteration": state.iteration,
-        "consumed_samples": state.consumed_train_samples,
         "scheduler_steps": scheduler.num_steps,
         "loss_scale": float(optimizer.get_loss_scale()),
         "adam_step": max(float(group.get("step", 0)) for group in optimizer.param_groups),
@@ -313,7 +316,7 @@ def _snapshot(chunks, optimizer, scheduler, numbers):
     return numbers | counters, pieces
 
 
-def _merge(snapshots):
+def merge(snapshots):
     merged = {}
     for numbers, pieces in snapshots:
         merged |= {name: torch.tensor(float(value), dtype=torch.float64) for name, value in numbers.items()}
