@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.side_files.gathering import SAVED_TOKENIZER
-from streamconv.checkpoints.side_files.layout_files import OF_A_RANK, TRACKER, is_of_saves
+from streamconv.checkpoints.side_files.layout_files import LATEST_TRAIN_STATE, OF_A_RANK, TRACKER, is_of_saves
 from streamconv.checkpoints.side_files.names import is_of_model, is_of_tokenizer
 from streamconv.job import Job
 from streamconv.model.inventory import BY_REQUEST
@@ -70,7 +70,7 @@ class FileAccount:
             copies.require_no_clash(self.copies, written, self.ledger)
         if self.ledger.inventory.is_incomplete:  # which files hold the model is not known
             return Left()
-        paths = set(written)
+        paths = {*written, *(path.partition(f"/{SAVED_TOKENIZER}/")[2] for path in written)}
         carried = [file for path, file in (self.checkpoint.beside | self.copies).items() if path in paths]
         config, chosen = self.checkpoint.beside.get(CONFIG), self.checkpoint.files.get(self.checkpoint.chosen)
         urls = {file.url for file in (*carried, config, chosen) if file}
@@ -156,7 +156,8 @@ def _entries(checkpoint: Checkpoint) -> dict[str, File | None]:
             entries.pop(f"{own_name}/", None)
             found = {f"{own_name}/{name}" if entries.get(name) else name: file for name, file in found.items()}
         entries |= found
-    entries.pop(TRACKER, None)
+    for tracker in TRACKER, LATEST_TRAIN_STATE:
+        entries.pop(tracker, None)
     return entries
 
 

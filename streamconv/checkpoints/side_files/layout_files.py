@@ -3,6 +3,7 @@
 from streamconv import manifest
 
 TRACKER = "latest_checkpointed_iteration.txt"
+LATEST_TRAIN_STATE = "latest_train_state.pt"  # Megatron-Bridge reads it in place of the tracker
 OF_AN_ITERATION = (".metadata", "metadata.json", "common.pt", "run_config.yaml", "train_state.pt")
 OF_A_RANK = ("model_optim_rng.pt", "distrib_optim.pt")
 
@@ -15,7 +16,7 @@ def is_of_layout(name: str) -> bool:
 def is_of_saves(name: str) -> bool:
     """Whether Megatron saves a checkpoint in this file or folder."""
     return (
-        name in (TRACKER, "latest_train_state.pt", "release", *OF_AN_ITERATION)
+        name in (TRACKER, LATEST_TRAIN_STATE, "release", *OF_AN_ITERATION)
         or name.startswith(("iter_", "mp_rank_"))
         or name.endswith(".distcp")
     )
