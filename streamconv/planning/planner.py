@@ -120,7 +120,9 @@ def _require_offered(model: Model, target: Format) -> None:
     is_open = target.takes_others and kind not in FAMILIES and bool(model.tensors)
     if not (is_open or kind in target.families or "any" in target.families or is_same_kind):
         what = f"the family {kind:.80}" if model.config else "a model without a config (--hf-config gives one)"
-        raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.")
+        kin = [name for name, other in TARGETS.items() if other.reader == target.reader and kind in other.families]
+        way_on = f" Give --to {' or '.join(kin)}." if kin else ""
+        raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.{way_on}")
 
 
 def _transformed(model: Model, job: Job, ledger: Ledger) -> Model:
