@@ -1,14 +1,45 @@
 """DeepSeek-V3 and Kimi K2: latent attention, dense first layers, shared experts, and a biased sigmoid router."""
 
-from streamconv.families.llama import LLAMA
+from streamconv.families.llama import BRIDGE_FUSIONS, LLAMA
 from streamconv.families.spellings import FUSED_EXPERTS, kv_heads, swiglu
+from streamconv.model.family import BridgeImport
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Derived, Key, also_read_as
+
+BRIDGE_SPECS = "megatron.bridge.models.deepseek.attention"
+IN_BRIDGE = BridgeImport(
+    config_class="megatron.bridge.models.mla_provider.MLAModelProvider",
+    builder="",
+    fields={
+        **BRIDGE_FUSIONS,
+        "transformer_layer_spec": {
+            "_target_": f"{BRIDGE_SPECS}.get_deepseek_decoder_block_spec",
+            "_partial_": True,
+            "use_transformer_engine": True,
+        },
+        "mtp_layer_spec_transform": {"_target_": f"{BRIDGE_SPECS}.replace_mla_self_attention", "_call_": False},
+        "cross_entropy_fusion_impl": "te",
+        "make_vocab_size_divisible_by": 1280,
+        "moe_aux_loss_coeff": 1e-4,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "seq_aux_loss",
+        "moe_router_pre_softmax": True,  # a sigmoid router does not read it
+        "moe_shared_expert_overlap": True,
+    },
+    from_config={
+        "kv_channels": "head_dim",
+        "moe_aux_loss_coeff": "aux_loss_alpha",
+        "moe_router_num_groups": "n_group",
+        "moe_router_group_topk": "topk_group",
+    },
+    lists_expert_layers=True,
+)
 
 DEEPSEEK_V3 = LLAMA.variant(
     model_type="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
     since=(0, 1),
+    bridge=IN_BRIDGE,
     settings={
         "layers": Key("num_hidden_layers", 61),
         "hidden": Key("hidden_size", 7168),
@@ -82,4 +113,4 @@ DEEPSEEK_V3 = LLAMA.variant(
     copies={"embedding": "embed_tokens", "head": "shared_head.head"},
 )
 
-KIMI_K2 = DEEPSEEK_V3.variant(model_type="kimi_k2", since=(0, 1))
+KIMI_K2 = DEEPSEEK_V3.variant(model_type="kimi_k2", since=(0, 1), bridge=IN_BRIDGE)

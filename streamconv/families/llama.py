@@ -1,13 +1,16 @@
 """Llama: RMS norms, rotary positions, grouped queries and a gated MLP."""
 
 from streamconv.families.spellings import ACTIVATIONS, head_count, rope, swiglu, width_per_head
-from streamconv.model.family import Family
+from streamconv.model.family import BridgeImport, Family
 from streamconv.model.settings import Key
+
+BRIDGE_FUSIONS = {"bias_activation_fusion": True, "bias_dropout_fusion": True, "persist_layer_norm": True}
 
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
     since=(0, 1),
+    bridge=BridgeImport(fields={**BRIDGE_FUSIONS, "apply_rope_fusion": True}),
     settings={
         "layers": Key("num_hidden_layers", 32),
         "hidden": Key("hidden_size", 4096),

@@ -2,12 +2,14 @@
 
 from streamconv.families.llama import LLAMA
 from streamconv.families.spellings import kv_heads, windows
+from streamconv.model.family import BridgeImport
 from streamconv.model.settings import Key
 
 MISTRAL = LLAMA.variant(
     model_type="mistral",
     architecture="MistralForCausalLM",
     since=(0, 1),
+    bridge=BridgeImport(),
     settings={
         "kv_heads": kv_heads(8),
         "ffn": Key("intermediate_size", 14336),

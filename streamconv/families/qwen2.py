@@ -2,12 +2,14 @@
 
 from streamconv.families.llama import LLAMA
 from streamconv.families.spellings import kv_heads, windows
+from streamconv.model.family import BridgeImport
 from streamconv.model.settings import Key
 
 QWEN2 = LLAMA.variant(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
     since=(0, 1),
+    bridge=BridgeImport(fields={"autocast_dtype": "bfloat16"}),
     settings={
         "kv_heads": kv_heads(32),
         "ffn": Key("intermediate_size", 22016),

@@ -7,6 +7,7 @@ QWEN3 = QWEN2.variant(
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
     since=(0, 1),
+    bridge=QWEN2.bridge,
     settings={
         "head_dim": Key("head_dim", 128),
         "qkv_bias": Key("attention_bias", False),

@@ -3,12 +3,14 @@
 from streamconv.families.qwen2_moe import SPARSE_LAYERS
 from streamconv.families.qwen3 import QWEN3
 from streamconv.families.spellings import FUSED_EXPERTS, kv_heads, swiglu, width_per_head, windows
+from streamconv.model.family import BridgeImport
 from streamconv.model.settings import Key
 
 QWEN3_MOE = QWEN3.variant(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
     since=(0, 1),
+    bridge=BridgeImport(fields={"autocast_dtype": "bfloat16", "moe_aux_loss_coeff": 1e-3}),
     settings={
         "layers": Key("num_hidden_layers", 24),
         "hidden": Key("hidden_size", 2048),

@@ -19,6 +19,19 @@ Names = Mapping[str | tuple[str, ...], str | Rule]
 Completion = Callable[[Config, Collection[str]], Config]
 
 
+class BridgeImport(Struct, frozen=True, kw_only=True):
+    """What Megatron-Bridge's own import of a family writes, besides the model's settings. Fields have Bridge's names.
+
+    `config_class` is the class of the model's config. It has a `builder`, or else it is a provider.
+    """
+
+    config_class: str = "megatron.bridge.models.gpt.model_config.BridgeGPTModelConfig"
+    builder: str = "megatron.bridge.models.gpt.gpt_builder.GPTModelBuilder"
+    fields: Mapping[str, object] = {}  # its choices of kernels and for training
+    from_config: Mapping[str, str] = {}  # fields that a key of the Hugging Face config replaces, if it is there
+    lists_expert_layers: bool = False  # even where all layers have experts, which gives each layer its own keys
+
+
 class Changes(TypedDict, total=False):
     """The fields of a Family."""
 
@@ -27,6 +40,7 @@ class Changes(TypedDict, total=False):
     headless: str
     since: tuple[int, int] | None
     formats: tuple[str, ...]
+    bridge: BridgeImport | None
     blocks: Kinds
     settings: Settings
     only: Mapping[str, object]
@@ -56,6 +70,7 @@ class Family(Struct, frozen=True, kw_only=True):
     headless: str = ""  # the class without the head, where --hf-class may choose it
     since: tuple[int, int] | None = None  # the release that first shipped it
     formats: tuple[str, ...] = ("megatron", "megatron-dist")  # those that it is proved in, besides Hugging Face's
+    bridge: BridgeImport | None = None  # for a family that is proved in Megatron-Bridge too
     blocks: Kinds = ()  # its own kinds, besides those that ship. Its settings say which blocks each layer has
     settings: Settings
     only: Mapping[str, object] = {}  # keys that change the logits in ways that no setting holds: their harmless values
@@ -75,8 +90,9 @@ class Family(Struct, frozen=True, kw_only=True):
     ancestors: tuple[str, ...] = ()
 
     def variant(self, **changes: Unpack[Changes]) -> "Family":
-        """Another family. Mappings, `blocks` and `inert` are added to, `since` is dropped, and the rest is replaced.
+        """Another family. Mappings, `blocks` and `inert` are added to, and the rest is replaced.
 
+        `since` and `bridge` are not inherited.
         What it says of a role replaces all that the parent says of it. Only a plain new name keeps the other forms.
         """
         merged: dict[str, Any] = {
@@ -89,6 +105,7 @@ class Family(Struct, frozen=True, kw_only=True):
             forms = [_without(form, repacked) for form in getattr(self, f"other_{place}")]
             merged.setdefault(f"other_{place}", tuple(form for form in forms if form))
         merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
+        merged["bridge"] = changes.get("bridge")
         merged["inert"] = (*self.inert, *changes.get("inert", ()))
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 

@@ -1,7 +1,8 @@
-"""Megatron's three formats, which share a tracker file and a folder for each iteration."""
+"""Megatron's formats, which share a tracker file and a folder for each iteration."""
 
 from streamconv.checkpoints.format import Format, Needs, families_proved_in
 from streamconv.checkpoints.megatron.iterations import detect
+from streamconv.families import FAMILIES
 
 __all__ = ["FORMATS", "detect"]
 
@@ -28,6 +29,16 @@ FORMATS = (
         writer="megatron.write_dist",
         options=_CORE,
         needs=Needs(target="megatron-dist", training_state="carried"),
+    ),
+    Format(
+        name="megatron-bridge",
+        description="torch_dist with a run config, as Megatron-Bridge imports and saves it",
+        proof="loaded and exported by Megatron-Bridge, logits compared with transformers",
+        families=tuple(model_type for model_type, family in FAMILIES.items() if family.bridge),
+        reader="megatron.reading",
+        writer="megatron.bridge.writing",
+        options=tuple(name for name in _CORE if name not in ("dp", "megatron_impl")),
+        needs=Needs(target="megatron-bridge", training_state="carried"),
     ),
     Format(
         name="megatron-legacy",

@@ -5,7 +5,7 @@ from typing import Any
 from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.megatron import flags, names, runs, settings
+from streamconv.checkpoints.megatron import default_args, flags, names, runs, settings
 from streamconv.checkpoints.megatron.iterations import TRACKER
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.layout_choice import chosen
@@ -60,15 +60,20 @@ class Output:
     ) -> None:
         self.model, self.layout, self.ledger, self.run = model, layout, ledger, run_of(model)
         self.iteration = self.run.iteration if self.run else None
-        self.folder = flags.folder_of(self.iteration)
         self.vocab_rows = self._padded_vocab(job)
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
         kept = {key: value for key, value in self.run.args.items() if key not in OUTDATED} if self.run else {}
         self.args = kept | self.own_args
+        if ckpt_format == "torch_dist":
+            self.args = default_args.lacking_in(self.args) | self.args
         if blocks := names.own_blocks(model.arch):
             self.args[settings.OWN_BLOCKS] = blocks
         if self.run and self.run.progress:
             self.args["use_distributed_optimizer"] = self.run.progress.is_distributed
+
+    @property
+    def folder(self) -> str:
+        return flags.folder_of(self.iteration)
 
     def common_state(self) -> dict[str, Any]:
         """What every rank saves beside its tensors."""
@@ -82,14 +87,25 @@ class Output:
         return common
 
     def written(self, weights: list[OutputFile], more_flags: Args | None = None) -> Written:
-        model = self.model
-        beside = companions.output_files(model, model.config and with_dtype(model.config, model.dtype))
+        """The whole output, with its flags file."""
+        if self.run and self.run.bridge:
+            self.ledger.notes.append(
+                "Megatron-Bridge's run config becomes Megatron-LM's args and flags. "
+                "To go on in Megatron-Bridge, give --to megatron-bridge, which keeps it."
+            )
         launch_files, advice = flags.files(
-            model, self.args, self.own_args | (more_flags or {}), self.iteration, self.ledger
+            self.model, self.args, self.own_args | (more_flags or {}), self.iteration, self.ledger
         )
+        return self.with_tracker([*weights, *self.side_files(), *launch_files], advice)
+
+    def side_files(self) -> list[OutputFile]:
+        model = self.model
+        return companions.output_files(model, model.config and with_dtype(model.config, model.dtype))
+
+    def with_tracker(self, files: list[OutputFile], advice: str) -> Written:
         tracker = OutputFile.of(TRACKER, b"release" if self.iteration is None else b"%d" % self.iteration)
-        shown = self.layout.summary(model.arch) | {"vocab_rows": self.vocab_rows}
-        return Written([*weights, *beside, *launch_files, tracker], TRACKER, shown, advice)
+        shown = self.layout.summary(self.model.arch) | {"vocab_rows": self.vocab_rows}
+        return Written([*files, tracker], TRACKER, shown, advice)
 
     def _padded_vocab(self, job: Job) -> int:
         """The number of vocabulary rows in the output, padding included.

@@ -5,12 +5,12 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import training, vocabulary
+from streamconv.checkpoints.megatron import run_config, training, vocabulary
 from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
-from streamconv.checkpoints.megatron.runs import Run
+from streamconv.checkpoints.megatron.runs import BridgeSave, Run
 from streamconv.checkpoints.megatron.saved_args import opaque_args, saved_args
 from streamconv.errors import RefusedError
 from streamconv.job import Job
@@ -55,14 +55,15 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     if training.is_wanted(saved, job, needs, ledger) and not ledger.problems:
         with ledger.gathering():
             states, progress = training.read(saved, arch, layout, args, tensors, job)
-    run = Run(args | training.counters(checkpoint), layout, training.iteration(saved), progress, knows_vocab)
+    bridge = _bridge_save(checkpoint) if isinstance(saved, DistFiles) else None
+    run = Run(args | training.counters(checkpoint), layout, training.iteration(saved), progress, knows_vocab, bridge)
     compared: dict[str, Any] = {}
     if progress and needs.training_state == "compared":
         states, compared = training.to_compare(states, run)
     elif progress:
         states = training.to_carry(states, tensors, ledger)
     return Model(
-        format=saved.format,
+        format="megatron-bridge" if bridge else saved.format,
         iteration=run.iteration,
         architecture=arch,
         tensors=tensors,
@@ -77,3 +78,8 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         has_training_state=saved.has_optimizer,
         progress=compared,
     )
+
+
+def _bridge_save(checkpoint: Checkpoint) -> BridgeSave | None:
+    document = run_config.of_bridge(checkpoint.files.get(run_config.RUN_CONFIG))
+    return BridgeSave(document, checkpoint.files.get(training.TRAIN_STATE)) if document else None

@@ -44,35 +44,50 @@ HARMLESS_IN_A_SPEC = ("_target_", "_call_", "_partial_", "use_transformer_engine
 
 
 def read(file: File, has_hf_config: bool) -> Args:
-    """Reads run_config.yaml as Megatron args.
-
-    The builder form nests the transformer's settings within the model's; the provider form has them side by side.
-    """
+    """Reads run_config.yaml as Megatron args."""
     document = read_yaml(file)
     with parsing(file, "Megatron run config"):
-        if not (outer := _section(document, "model")):
+        if not (outer := section(document, "model")):
             raise ValueError("it has no model section")
-        model = _laid_over(outer, _section(outer, "transformer"))
-        model.pop("transformer", None)
         if not has_hf_config:
-            _require_described(file, outer.get("_target_"), model)
-        args = _without_plain_code(model | {"peft": document.get("peft")})
-        args = {key: value if is_plain(value) else OBJECT for key, value in args.items()}
-        renamed = {new: args.pop(old) for old, new in IN_RUN_CONFIG.items() if old in args}
-        args = _with_llama31_scaling(_with_yarn(_with_activation(_laid_over(args, renamed))))
-        is_tied = args.pop("share_embeddings_and_output_weights", "transformer" not in outer)  # each form's default
-        args |= {
-            "untie_embeddings_and_output_weights": not is_tied,
-            "group_query_attention": args.get("num_query_groups") is not None,
-        }
-        return with_new_names(args | _vocabulary(document, model))
+            _require_described(file, outer.get("_target_"), model_fields(document))
+        return as_args(document)
 
 
-def _section(document: dict[str, Any], name: str) -> Args:
-    section = document.get(name) or {}
-    if not isinstance(section, dict):
+def of_bridge(file: File | None) -> dict[str, Any] | None:
+    """The run config, if Megatron-Bridge wrote it."""
+    document = read_yaml(file) if file else {}
+    return document if str(document.get("_target_")).startswith("megatron.bridge.") else None
+
+
+def model_fields(document: dict[str, Any]) -> Args:
+    """The model's settings. The builder form nests the transformer's within them; the provider form is flat."""
+    outer = section(document, "model")
+    model = _laid_over(outer, section(outer, "transformer"))
+    model.pop("transformer", None)
+    return model
+
+
+def as_args(document: dict[str, Any]) -> Args:
+    model = model_fields(document)
+    args = _without_plain_code(model | {"peft": document.get("peft")})
+    args = {key: value if is_plain(value) else OBJECT for key, value in args.items()}
+    renamed = {new: args.pop(old) for old, new in IN_RUN_CONFIG.items() if old in args}
+    args = _with_llama31_scaling(_with_yarn(_with_activation(_laid_over(args, renamed))))
+    is_provider = "transformer" not in document["model"]
+    is_tied = args.pop("share_embeddings_and_output_weights", is_provider)  # each form's default
+    args |= {
+        "untie_embeddings_and_output_weights": not is_tied,
+        "group_query_attention": args.get("num_query_groups") is not None,
+    }
+    return with_new_names(args | _vocabulary(document, model))
+
+
+def section(document: dict[str, Any], name: str) -> Args:
+    found = document.get(name) or {}
+    if not isinstance(found, dict):
         raise ValueError(f"{name} holds no keys and values")
-    return {str(key): value for key, value in section.items()}
+    return {str(key): value for key, value in found.items()}
 
 
 def _laid_over(under: Args, over: Args) -> Args:
@@ -173,7 +188,7 @@ def _vocabulary(document: dict[str, Any], model: Args) -> Args:
     In Megatron-Bridge the model has that number, and the tokenizer's is a dummy that only a NullTokenizer reads. In
     Megatron-LM the model has the padded number, and the tokenizer has what --vocab-size said.
     """
-    tokenizer = _section(document, "tokenizer")
+    tokenizer = section(document, "tokenizer")
     args = {key: tokenizer[key] for key in TOKENIZER_KEYS if isinstance(tokenizer.get(key), str)}
     size = model.get("vocab_size")
     if str(document.get("_target_")).startswith("megatron.training.") and not model.get("should_pad_vocab"):

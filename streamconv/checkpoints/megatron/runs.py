@@ -8,6 +8,7 @@ from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
+from streamconv.storage import File
 
 RESHARDABLE = "fully_reshardable"
 
@@ -20,12 +21,20 @@ class Progress(Struct, frozen=True):
     is_distributed: bool
 
 
+class BridgeSave(Struct, frozen=True):
+    """What Megatron-Bridge saves beside the tensors."""
+
+    run_config: dict[str, Any]
+    train_state: File | None
+
+
 class Run(Struct, frozen=True):
     args: Args
     layout: Layout
     iteration: int | None
     progress: Progress | None
     knows_vocab: bool  # if not, the padding counts as tokens
+    bridge: BridgeSave | None = None
 
 
 def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger: Ledger) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+"""How Megatron-Bridge's model config spells a model and a layout. `run_config.as_args` reads it back."""
+
+from typing import Any
+
+from streamconv.blocks.latent_attention import PLAIN_QUERIES, SWITCH
+from streamconv.checkpoints.megatron.layout import SIZE_ARGS, Layout
+from streamconv.checkpoints.megatron.run_config import IN_RUN_CONFIG, YARN_FACTOR
+from streamconv.checkpoints.megatron.settings import ACTIVATION, YARN_ARGS, dialect_for
+from streamconv.model.architecture import Architecture
+from streamconv.model.block import Args
+from streamconv.tensors import DType
+
+FIELD_OF_ARG = {arg: field for field, arg in IN_RUN_CONFIG.items()}
+FIELD_OF_ARG |= {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+# Other fields say what these args say, and a family's layer spec keeps the queries plain.
+WITHOUT_FIELD = (
+    *("group_query_attention", "untie_embeddings_and_output_weights", PLAIN_QUERIES, "spec"),
+    *("swiglu", "quick_geglu", "squared_relu", "bias_gelu_fusion", "bias_swiglu_fusion", ACTIVATION),
+    *(SIZE_ARGS["dp"], SIZE_ARGS["vocab_multiple"], "transformer_impl"),
+)
+# In the builder form these are the model's own, and the rest are its transformer's.
+OUTER = (
+    *("vocab_size", "make_vocab_size_divisible_by", "should_pad_vocab", "seq_length"),
+    *("share_embeddings_and_output_weights", "position_embedding_type", "rotary_percent", "rotary_base"),
+    *("rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor"),
+    *("transformer_layer_spec", "mtp_layer_spec", "extra_checkpoint_metadata"),
+)
+MODULE_OF_ACTIVATION = dict.fromkeys(("fast_gelu", "squared_relu"), "megatron.core.activations")
+MODULE_OF_ACTIVATION |= {"quick_gelu": "megatron.core.fusions.fused_bias_geglu"}
+DTYPE_FIELDS = ("params_dtype", "pipeline_dtype", "autocast_dtype")
+
+
+def of_model(arch: Architecture) -> Args:
+    fields = _renamed(dialect_for(arch).write(arch)) | {
+        "share_embeddings_and_output_weights": arch.tied,
+        "activation_func": "fast_gelu" if arch.activation == "gelu_tanh" else arch.activation,
+        "gated_linear_unit": arch.gated,
+    }
+    if any(arch.windows):
+        fields["cp_comm_type"] = "a2a"  # the other kinds of context parallelism take no window
+    if fields.get(SWITCH):
+        # Bridge spells the plain rope of latent attention as YaRN at factor 1.
+        return fields if arch.rope.kind == "yarn" else fields | {"rope_type": "yarn", "mscale_all_dim": 1.0}
+    return _with_yarn(fields, arch) if arch.rope.kind == "yarn" else fields
+
+
+def of_layout(layout: Layout, arch: Architecture) -> Args:
+    fields = _renamed(layout.args())
+    if not arch.has_experts:
+        del fields["moe_grouped_gemm"]
+    elif layout.tp > 1:
+        fields["sequence_parallel"] = True  # Megatron trains experts under TP only with it
+    return fields
+
+
+def of_dtype(dtype: DType) -> Args:
+    return {"params_dtype": dtype.value, "bf16": dtype is DType.BF16, "fp16": dtype is DType.F16}
+
+
+def with_fields(model: dict[str, Any], fields: Args) -> dict[str, Any]:
+    """The model section of a run config, with each of these fields in its place and its spelling."""
+    outer = dict(model)
+    inner = outer
+    if "transformer" in model:
+        inner = outer["transformer"] = dict(model["transformer"] or {})
+    for name, value in fields.items():
+        if name in DTYPE_FIELDS and value:
+            value = _named(f"torch.{value}")
+        elif name == "activation_func" and inner is outer:
+            value = _named(f"{MODULE_OF_ACTIVATION.get(value, 'torch.nn.functional')}.{value}")
+        homes = [home for home in (outer, inner) if name in home] or [outer if name in OUTER else inner]
+        for home in homes:
+            home[name] = list(value) if isinstance(value, tuple) else value
+    return outer
+
+
+def _named(target: str) -> Args:
+    return {"_target_": target, "_call_": False}
+
+
+def _renamed(args: Args) -> Args:
+    return {FIELD_OF_ARG.get(key, key): value for key, value in args.items() if key not in WITHOUT_FIELD}
+
+
+def _with_yarn(fields: Args, arch: Architecture) -> Args:
+    """The fields with YaRN's numbers. Bridge has no defaults for them, and names all of them `yarn_*`."""
+    numbers = {key: arch.rope.scaling.get(name) for name, key in YARN_ARGS.items()}
+    fields = {key: value for key, value in fields.items() if key not in numbers}
+    numbers[YARN_FACTOR] = numbers.pop("rotary_scaling_factor")
+    mscales = numbers.pop("mscale"), numbers.pop("mscale_all_dim")
+    if mscales != (1, 0):
+        numbers["yarn_mscale"], numbers["yarn_mscale_all_dim"] = mscales
+    return fields | numbers
