@@ -149,6 +149,8 @@ def test_local_layers_built_from_the_flags_match_transformers(family, model, to,
 def options_for_the_way_back(model, to):
     if to in MEGATRON_FORMATS:
         return [layout | {"megatron_impl": impl} for layout in model.layouts for impl in ("te", "local")]
+    if to == "megatron-bridge":
+        return model.layouts[:1]
     if to == "megatron-legacy":
         return ONE_LAYOUT if model.layouts else ()
     return [{}]

@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.consumers import environments
 
 MEGATRON_VERSIONS = ("0.16.1", "0.21.0")
+BRIDGE_PACKAGES = ("megatron-0.21.0", "megatron-bridge-0.8.0", "bridge-needs")
 
 
 class ConsumerError(Exception):
@@ -64,6 +65,10 @@ def megatron_trainer():
 
 def megatron_te_trainer():
     return consumer("megatron_cpu.te_trainer", "megatron-0.21.0")
+
+
+def megatron_bridge():
+    return consumer("bridge.calls", *BRIDGE_PACKAGES, HF_HUB_OFFLINE="1")
 
 
 def cerebras(release):

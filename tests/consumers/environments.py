@@ -19,8 +19,8 @@ PACKAGES = {
     "megatron-0.16.1": "--no-deps megatron-core==0.16.1",
     # It declares Python 3.12, and has a wheel for 3.11. This one has megatron.training too.
     "megatron-0.21.0": "--no-deps --ignore-requires-python --only-binary :all: megatron-core==0.21.0",
-    # Its source is only read.
     "megatron-bridge-0.8.0": "--no-deps --no-compile --ignore-requires-python megatron-bridge==0.8.0",
+    "bridge-needs": "--no-deps hydra-core==1.3.4 antlr4-python3-runtime==4.9.3 pillow",
     "mbridge": "--no-deps mbridge==0.15.1",  # a peer in the benchmarks
     "transformers-4": "--no-deps transformers==4.57.6 tokenizers>=0.22,<0.23 huggingface_hub>=0.34,<1",
     "flash-attn": "--no-deps --no-build-isolation flash-attn==2.8.3.post1",
