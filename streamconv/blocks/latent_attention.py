@@ -146,6 +146,10 @@ class LatentAttention(Block, frozen=True):
     def is_in_args(cls, args: Config) -> bool:
         return bool(args.get(SWITCH))
 
+    def bridge_fields(self, arch: Architecture) -> Args:
+        """Bridge spells the plain rope as YaRN at factor 1."""
+        return {} if arch.rope.kind == "yarn" else {"rope_type": "yarn", "mscale_all_dim": 1.0}
+
     def launch_args(self, arch: Architecture, args: Args) -> Args:
         """Megatron's parser wants a head size if it cannot derive one, though this block does not read it."""
         return {"kv_channels": self.value_dim} if arch.hidden % arch.heads else {}

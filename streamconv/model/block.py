@@ -106,6 +106,10 @@ class Block(Struct, frozen=True, kw_only=True):
         """The args of any model that change this block's arithmetic, and that no setting holds."""
         return {}
 
+    def bridge_fields(self, arch: "Architecture") -> Args:
+        """The fields of Megatron-Bridge's config that differ from this block's args."""
+        return {}
+
     def launch_args(self, arch: "Architecture", args: Args) -> Args:
         """The args that Megatron needs to train this block. `args` has those of the output and of the source's run."""
         return {}

@@ -236,7 +236,8 @@ def test_bridge_resumes_a_run_that_went_through_megatron_dist(out, tmp_path):
     streamconv.convert(run, tmp_path / "for_megatron_lm", to="megatron-dist")
     streamconv.convert(tmp_path / "for_megatron_lm", out, to=BRIDGE)
     assert not any(np.isnan(values).any() for values in expected[-1].values())
-    np.testing.assert_equal(train(out, 1, 1, load=str(out)), expected)
+    for found, wanted in zip(train(out, 1, 1, load=str(out)), expected, strict=True):
+        np.testing.assert_equal(found, wanted | {"operations": found["operations"]})  # only train_state.pt has those
 
 
 def test_a_run_of_megatron_lm_keeps_its_rows_and_its_routing(out, tmp_path):
@@ -263,6 +264,23 @@ def test_set_and_dtype_reach_the_run_config_of_a_bridge_source(out, tmp_path):
     ]
     streamconv.convert(out, tmp_path / "back", to="hf")
     assert "yarn" not in str(config_of(tmp_path / "back"))
+
+
+def test_a_layer_spec_that_is_ignored_stays_in_the_run_config(out, tmp_path):
+    source = shutil.copytree(DATA / "bridge/llama3/bridge", tmp_path / "source")
+    document, spec = run_config(source / FIRST), {"_target_": "mine.layers", "_call_": False}
+    document["model"]["transformer_layer_spec"] = spec
+    (source / FIRST / "run_config.yaml").write_text(yaml.safe_dump(document))
+    streamconv.convert(source, out, to=BRIDGE, pp=2, ignore_setting=["transformer_layer_spec"])
+    assert run_config(out / FIRST)["model"]["transformer_layer_spec"] == spec
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "relu2"])
+@pytest.mark.parametrize("name", ["llama", "deepseek"])
+def test_bridge_builds_other_activations(name, activation, out, tmp_path):
+    expected = reference(tiny(name).copy(tmp_path / "source", hidden_act=activation))
+    streamconv.convert(expected.path, out, to=BRIDGE)
+    assert expected.gap(megatron_bridge().logits(out / FIRST, expected.ids, 1)) < TOLERANCE
 
 
 def test_another_megatron_format_says_that_it_leaves_the_run_config(cli, out):

@@ -47,7 +47,7 @@ def read(file: File, has_hf_config: bool) -> Args:
     """Reads run_config.yaml as Megatron args."""
     document = read_yaml(file)
     with parsing(file, "Megatron run config"):
-        if not (outer := section(document, "model")):
+        if not (outer := _section(document, "model")):
             raise ValueError("it has no model section")
         if not has_hf_config:
             _require_described(file, outer.get("_target_"), model_fields(document))
@@ -56,14 +56,16 @@ def read(file: File, has_hf_config: bool) -> Args:
 
 def of_bridge(file: File | None) -> dict[str, Any] | None:
     """The run config, if Megatron-Bridge wrote it."""
-    document = read_yaml(file) if file else {}
-    return document if str(document.get("_target_")).startswith("megatron.bridge.") else None
+    if file is None or not str((document := read_yaml(file)).get("_target_")).startswith("megatron.bridge."):
+        return None
+    with parsing(file, "Megatron run config"):
+        return document | {"checkpoint": _section(document, "checkpoint")}
 
 
 def model_fields(document: dict[str, Any]) -> Args:
     """The model's settings. The builder form nests the transformer's within them; the provider form is flat."""
-    outer = section(document, "model")
-    model = _laid_over(outer, section(outer, "transformer"))
+    outer = _section(document, "model")
+    model = _laid_over(outer, _section(outer, "transformer"))
     model.pop("transformer", None)
     return model
 
@@ -83,11 +85,11 @@ def as_args(document: dict[str, Any]) -> Args:
     return with_new_names(args | _vocabulary(document, model))
 
 
-def section(document: dict[str, Any], name: str) -> Args:
-    found = document.get(name) or {}
-    if not isinstance(found, dict):
+def _section(document: dict[str, Any], name: str) -> Args:
+    section = document.get(name) or {}
+    if not isinstance(section, dict):
         raise ValueError(f"{name} holds no keys and values")
-    return {str(key): value for key, value in found.items()}
+    return {str(key): value for key, value in section.items()}
 
 
 def _laid_over(under: Args, over: Args) -> Args:
@@ -188,7 +190,7 @@ def _vocabulary(document: dict[str, Any], model: Args) -> Args:
     In Megatron-Bridge the model has that number, and the tokenizer's is a dummy that only a NullTokenizer reads. In
     Megatron-LM the model has the padded number, and the tokenizer has what --vocab-size said.
     """
-    tokenizer = section(document, "tokenizer")
+    tokenizer = _section(document, "tokenizer")
     args = {key: tokenizer[key] for key in TOKENIZER_KEYS if isinstance(tokenizer.get(key), str)}
     size = model.get("vocab_size")
     if str(document.get("_target_")).startswith("megatron.training.") and not model.get("should_pad_vocab"):

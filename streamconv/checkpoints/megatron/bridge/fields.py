@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from streamconv.blocks.latent_attention import PLAIN_QUERIES, SWITCH
+from streamconv.blocks.latent_attention import PLAIN_QUERIES
 from streamconv.checkpoints.megatron.layout import SIZE_ARGS, Layout
 from streamconv.checkpoints.megatron.run_config import IN_RUN_CONFIG, YARN_FACTOR
 from streamconv.checkpoints.megatron.settings import ACTIVATION, YARN_ARGS, dialect_for
@@ -38,10 +38,9 @@ def of_model(arch: Architecture) -> Args:
     }
     if any(arch.windows):
         fields["cp_comm_type"] = "a2a"  # the other kinds of context parallelism take no window
-    if fields.get(SWITCH):
-        # Bridge spells the plain rope of latent attention as YaRN at factor 1.
-        return fields if arch.rope.kind == "yarn" else fields | {"rope_type": "yarn", "mscale_all_dim": 1.0}
-    return _with_yarn(fields, arch) if arch.rope.kind == "yarn" else fields
+    for block in arch.used:
+        fields |= block.bridge_fields(arch)
+    return _with_yarn(fields, arch) if fields["position_embedding_type"] == "yarn" else fields
 
 
 def of_layout(layout: Layout, arch: Architecture) -> Args:

@@ -37,14 +37,15 @@ def for_output(document: dict[str, Any], out: Output, job: Job) -> dict[str, Any
     outdated: Args = OF_A_PIPELINE | {key: None for key in OUTDATED if key.endswith("_weight_shards")}
     outdated |= WITHOUT_VIRTUAL_STAGES if layout.vpp == 1 else {}
     outdated |= {"sequence_parallel": False, "tp_comm_overlap": False} if layout.tp == 1 else {}
+    outdated["hetereogenous_dist_checkpoint"] = False  # so that moe_layer_freq alone decides the layers' keys
     changes = {key: value for key, value in outdated.items() if key in saved}
     changes |= fields.of_layout(layout, out.model.arch) | _vocabulary(saved, out, job)
-    if out.model.arch.has_experts:
-        changes["moe_layer_freq"] = out.own_args["moe_layer_freq"]  # its form decides which keys Megatron asks for
+    if "moe_layer_freq" in out.own_args:
+        changes["moe_layer_freq"] = out.own_args["moe_layer_freq"]
     state = {"save_optim": bool(out.model.states), "save_rng": False, "dist_ckpt_optim_fully_reshardable": True}
     document = document | {
         "model": fields.with_fields(document["model"], changes),
-        "checkpoint": run_config.section(document, "checkpoint") | state,
+        "checkpoint": document["checkpoint"] | state,
     }
     _require_same_model(document, out)
     return document
@@ -57,8 +58,9 @@ def _vocabulary(saved: Args, out: Output, job: Job) -> Args:
     if not out.run:
         should_pad = bool(job.vocab_multiple or tokens % tp)
     else:
-        should_pad = out.vocab_rows > tokens or bool(saved.get("should_pad_vocab"))
-        if should_pad and tokens + -tokens % (multiple * tp) != out.vocab_rows:
+        gives_rows = tokens + -tokens % (multiple * tp) == out.vocab_rows
+        should_pad = out.vocab_rows > tokens or (gives_rows and bool(saved.get("should_pad_vocab")))
+        if should_pad and not gives_rows:
             multiple = out.vocab_rows // tp
     return {"vocab_size": tokens, "should_pad_vocab": should_pad, "make_vocab_size_divisible_by": multiple}
 
