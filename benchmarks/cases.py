@@ -26,6 +26,8 @@ OPT, LLAMA, MPT, EXPERTS = ("opt",), ("llama",), ("mpt",), ("experts",)
 SMOLLM2 = ("hf://HuggingFaceTB/SmolLM2-135M-Instruct",)
 LEGACY = "--to megatron-legacy --tp 4 --pp 2"
 RANKS, DIST, CEREBRAS = (*LLAMA, TP4_PP2), (*LLAMA, "--to megatron-dist"), (*MPT, "--to cerebras-2.2")
+FOR_BRIDGE = (*LLAMA, "with_tokenizer")
+BRIDGE = (*FOR_BRIDGE, "--to megatron-bridge")
 GROUPS = {
     "moves": [
         Case("Llama, hf to hf", LLAMA, "--to hf", "with_transformers"),
@@ -36,6 +38,8 @@ GROUPS = {
         Case("Llama, hf to megatron TP8", LLAMA, "--to megatron --tp 8", "to_ranks 8"),
         Case("Llama, hf to megatron TP16", LLAMA, "--to megatron --tp 16", "to_ranks 16"),
         Case("Llama, hf to megatron-dist", LLAMA, "--to megatron-dist", "to_dcp"),
+        Case("Llama, hf to megatron-bridge", FOR_BRIDGE, "--to megatron-bridge", "with_bridge import_ckpt"),
+        Case("Llama, megatron-bridge to hf", BRIDGE, "--to hf", "with_bridge export_ckpt"),
         Case("Llama, megatron to hf", RANKS, "--to hf", "from_ranks"),
         Case("Llama, TP4 x PP2 to TP2", RANKS, "--to megatron --tp 2 --pp 1", "to_fewer_ranks 2"),
         Case("Llama, megatron-dist to hf", DIST, "--to hf", "from_dcp"),

@@ -20,6 +20,17 @@ def as_bin(source, target):
     shutil.copy(source / "config.json", target)
 
 
+def with_tokenizer(source, target):
+    """The same weights, with the tokenizer and the name of a class that Megatron-Bridge asks for."""
+    from tests.models import edit_config
+    from tests.sources import save_tokenizer
+
+    for path in source.glob("model*"):
+        (target / path.name).hardlink_to(path)
+    shutil.copy(source / "config.json", target)
+    edit_config(save_tokenizer(target), architectures=["LlamaForCausalLM"])
+
+
 def as_dcp(source, target):
     peers.save_dcp({"model": peers.load(source)}, target)
     shutil.copy(source / "config.json", target)

@@ -136,6 +136,15 @@ def with_mbridge(source, target, tp, pp):
     mbridge_peer.convert(source, target, int(tp), int(pp))
 
 
+def with_bridge(source, target, verb):
+    from tests.consumers import client, environments
+
+    sys.path[:0] = [str(environments.folder(name)) for name in client.BRIDGE_PACKAGES]
+    from benchmarks import bridge_peer
+
+    getattr(bridge_peer, verb)(source, target)
+
+
 def save_dcp(state, target):
     from torch.distributed import checkpoint
 
@@ -208,5 +217,5 @@ if __name__ == "__main__":
     name, source, target, *rest = sys.argv[1:]
     Path(target).mkdir(exist_ok=True)
     globals()[name](Path(source), Path(target), *rest)
-    for path in Path(target).iterdir():
+    for path in Path(target).rglob("*"):
         os.fsync(os.open(path, os.O_RDONLY))
