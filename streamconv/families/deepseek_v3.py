@@ -32,7 +32,7 @@ IN_BRIDGE = BridgeImport(
         "moe_router_num_groups": "n_group",
         "moe_router_group_topk": "topk_group",
     },
-    lists_expert_layers=True,
+    layer_keys="separate",
 )
 
 DEEPSEEK_V3 = LLAMA.variant(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 import yaml
 
 import streamconv
@@ -94,7 +95,12 @@ def test_bridge_builds_an_import_from_its_run_config_and_matches_transformers(fa
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("moonlight", {}), ("llama-biased", {"pp": 2, "first_stage_layers": 1}), ("qwen3", {"pp": 2, "vpp": 2})],
+    [
+        ("moonlight", {"pp": 2, "pp_layout": "Et|tttL"}),
+        ("llama-biased", {"pp": 2, "first_stage_layers": 1}),
+        ("qwen3", {"pp": 2, "vpp": 2}),
+        ("qwen3", {"layer_keys": "separate"}),
+    ],
     ids=label,
 )
 def test_bridge_builds_other_models_and_pipelines(name, layout, out):
@@ -293,6 +299,19 @@ def test_a_family_that_bridge_lacks_is_sent_to_megatron_dist(name, refused, tmp_
     assert "megatron-dist" in refused(tiny(name).path, "--to", BRIDGE)
     streamconv.convert(tiny(name).path, tmp_path / "run", to="megatron-dist")
     assert "--to megatron-dist" in refused(tmp_path / "run", "--to", BRIDGE)
+
+
+def test_hybrid_keys_are_refused(refused):
+    assert "--layer-keys separate" in refused(tiny("qwen3").path, "--to", BRIDGE, "--layer-keys", "hybrid")
+
+
+def test_a_reward_model_is_not_taken_for_a_language_model(refused, out, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(tiny("qwen3").path, num_labels=1, pad_token_id=0)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(source := tmp_path / "source")
+    assert "reward model" in refused(source, "--to", BRIDGE)
+    streamconv.convert(source, out, to="megatron-dist")
+    with pytest.raises(ConsumerError, match="no_persist_layer_norm"):
+        megatron_bridge().settings(out / "release")
 
 
 @pytest.mark.parametrize(("key", "value"), [("spec", ["mine", "layers"]), ("mixing", 2)])

@@ -1,6 +1,7 @@
 """Megatron's defaults for the args that Megatron-Bridge reads from a checkpoint that has no run config."""
 
 from streamconv.blocks.latent_attention import PLAIN_QUERIES
+from streamconv.blocks.score import TASK
 from streamconv.checkpoints.megatron.settings import ACTIVATION, OWN_BLOCKS
 from streamconv.model.block import Args
 
@@ -12,7 +13,7 @@ DEFAULTS: Args = {
     "rotary_base": 10_000,
     "rotary_percent": 1.0,
 }
-UNREAD = (ACTIVATION, OWN_BLOCKS, PLAIN_QUERIES, "quick_geglu", "rotary_seq_len_interpolation_factor", "spec")
+UNREAD = (ACTIVATION, OWN_BLOCKS, PLAIN_QUERIES, TASK, "quick_geglu", "rotary_seq_len_interpolation_factor", "spec")
 
 
 def lacking_in(args: Args) -> Args:

@@ -38,9 +38,8 @@ def iteration_files(out: output.Output) -> list[OutputFile]:
 
     The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
     """
-    model = out.model
-    stacks_layers = out.own_args.get("moe_layer_freq", 1) == 1 and _has_like_layers(model)
-    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), stacks_layers))
+    model, layout = out.model, out.layout
+    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), layout.layer_keys))
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
     chunks: list[Chunk] = []
     objects: dict[str, None] = {}
@@ -48,6 +47,8 @@ def iteration_files(out: output.Output) -> list[OutputFile]:
     for _, one, expert in in_stored_order(prepared):
         chunks += one.chunks(expert)
         objects |= one.objects(expert)
+    if layout.is_hybrid:  # GPTModel leaves this one out
+        objects["output_layer._extra_state/shard_0_1"] = None
     layouts, metadata = dcp_writing.lay_out(chunks, objects)
     return [
         *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
@@ -55,12 +56,6 @@ def iteration_files(out: output.Output) -> list[OutputFile]:
         OutputFile(f"{out.folder}/{COMMON}", torch_save.lay_out(out.common_state())),
         OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
     ]
-
-
-def _has_like_layers(model: Model) -> bool:
-    arch = model.arch
-    kinds = [type(block) for layer, block in arch.blocks if layer is not None and layer < arch.layers]
-    return all(kinds.count(kind) == arch.layers for kind in set(kinds))
 
 
 class _Prepared:

@@ -9,10 +9,8 @@ import torch
 from megatron.bridge.models.model_provider import ModelProviderMixin, build_distributed_models
 from megatron.bridge.training import checkpointing, config, model_load_save, optim
 from megatron.bridge.training.state import GlobalState
-from megatron.core import optimizer as core_optimizer
-from megatron.core import tensor_parallel, utils
+from megatron.core import tensor_parallel
 from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
-from megatron.core.optimizer import clip_grads
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from tests.consumers import ranks
@@ -29,9 +27,6 @@ def train(checkpoint, world, steps, save=None, save_after=None, **settings):
 
     def on_rank():
         trainer.allow_training()
-        core_optimizer.Adam = _fused_adam
-        clip_grads.multi_tensor_applier = utils.local_multi_tensor_applier
-        clip_grads.l2_norm_impl = utils.local_multi_tensor_l2_norm
         state = _state(checkpoint, save, settings)
         chunks = _build(state.cfg)
         shims.poison(chunks)
@@ -47,10 +42,6 @@ def train(checkpoint, world, steps, save=None, save_after=None, **settings):
         return snapshots
 
     return [trainer.merge(by_rank) for by_rank in zip(*ranks.run(world, on_rank), strict=True)]
-
-
-def _fused_adam(params, lr, weight_decay, betas, eps, **_):
-    return trainer.FusedAdamStandIn(params, lr, betas, eps, weight_decay)
 
 
 def _state(checkpoint, save, settings):

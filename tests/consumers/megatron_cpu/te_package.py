@@ -47,6 +47,8 @@ class PlaceholderImporter:
         self.prefixes = tuple(f"{package}." for package in packages)
 
     def find_spec(self, name, path=None, target=None):
+        if name == "transformer_engine.pytorch.optimizers":  # Megatron then takes torch's
+            return None
         if f"{name}.".startswith(self.prefixes):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None

@@ -6,18 +6,19 @@ from typing import Any
 import yaml
 from msgspec.structs import replace
 
-from streamconv.blocks.moe import Moe
+from streamconv.blocks.score import Score
 from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.megatron import output, write_dist
 from streamconv.checkpoints.megatron.bridge import importing, updating
+from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG, model_fields
 from streamconv.checkpoints.megatron.training import COUNTERS, TRAIN_STATE
 from streamconv.checkpoints.side_files.gathering import SAVED_TOKENIZER
 from streamconv.checkpoints.side_files.layout_files import LATEST_TRAIN_STATE
 from streamconv.checkpoints.side_files.names import is_of_tokenizer
 from streamconv.containers import torch_save
+from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.plans import OutputFile
@@ -28,9 +29,12 @@ from streamconv.transforms.positions import with_position_padding
 class BridgeOutput(output.Output):
     """Bridge has no `release`, and saves no args."""
 
-    def __init__(self, model: Model, job: Job, ledger: Ledger, more: Args) -> None:
-        layout = output.layout_for(model, job, ledger)
-        super().__init__(with_position_padding(model, 0, ledger), layout, job, ledger, "torch_dist", more)
+    def __init__(self, model: Model, job: Job, ledger: Ledger, layer_keys: str) -> None:
+        """`layer_keys` are those of a source that has none of its own."""
+        layout = output.layout_for(model, job, ledger, None if output.run_of(model) else Layout(layer_keys=layer_keys))
+        if layout.is_hybrid:
+            raise RefusedError("Megatron-Bridge builds this family as a GPTModel. Give --layer-keys separate.")
+        super().__init__(with_position_padding(model, 0, ledger), layout, job, ledger, "torch_dist")
         self.iteration = self.iteration or 0
 
     def common_state(self) -> dict[str, Any]:
@@ -38,15 +42,17 @@ class BridgeOutput(output.Output):
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
+    if model.arch.block(Score).scored:
+        raise RefusedError("Megatron-Bridge's config cannot express a reward model's head. Give --to megatron-dist.")
     run = output.run_of(model)
     if run and run.bridge:
-        out = BridgeOutput(model, job, ledger, {})
+        out = BridgeOutput(model, job, ledger, run.layout.layer_keys)
         document = updating.with_changed_model(run.bridge.run_config, out, job)
         if job.tokenizer:
             document["tokenizer"] = importing.tokenizer_section(model)
     else:
         family, facts = importing.family_of(model, job, ledger)
-        out = BridgeOutput(model, job, ledger, _listed_expert_layers(model) if facts.lists_expert_layers else {})
+        out = BridgeOutput(model, job, ledger, facts.layer_keys)
         document = importing.run_config(model, family, facts, job)
     document = updating.for_output(document, out, job)
     out.vocab_rows = _rows_in_bridge(document, out.layout.tp)
@@ -59,11 +65,6 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     ]
     setting = "load" if model.states else "pretrained_checkpoint"
     return out.with_tracker(files, f"In Megatron-Bridge, set checkpoint.{setting} to {{DST}}.")
-
-
-def _listed_expert_layers(model: Model) -> Args:
-    sparse = model.arch.block(Moe).expert_layers
-    return {"moe_layer_freq": [int(layer in sparse) for layer in range(model.arch.layers)]} if sparse else {}
 
 
 def _rows_in_bridge(document: dict[str, Any], tp: int) -> int:
