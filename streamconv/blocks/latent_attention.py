@@ -147,6 +147,10 @@ class LatentAttention(Block, frozen=True):
     def is_in_args(cls, args: Config) -> bool:
         return bool(args.get(SWITCH))
 
+    def bridge_fields(self, arch: Architecture) -> Args:
+        """Bridge spells the plain rope as YaRN at factor 1."""
+        return {} if arch.rope.kind == "yarn" else {"rope_type": "yarn", "mscale_all_dim": 1.0}
+
     def launch_args(self, arch: Architecture, args: Args) -> Args:
         """Returns the args without which Megatron rejects the model.
 

@@ -20,6 +20,19 @@ Names = Mapping[str | tuple[str, ...], str | Rule]
 Completion = Callable[[Config, Collection[str]], Config]
 
 
+class BridgeImport(Struct, frozen=True, kw_only=True):
+    """What Megatron-Bridge's own import of a family writes, besides the model's settings. Fields have Bridge's names.
+
+    `config_class` is the class of the model's config. It has a `builder`, or else it is a provider.
+    """
+
+    config_class: str = "megatron.bridge.models.gpt.model_config.BridgeGPTModelConfig"
+    builder: str = "megatron.bridge.models.gpt.gpt_builder.GPTModelBuilder"
+    fields: Mapping[str, object] = {}  # its choices of kernels and for training
+    from_config: Mapping[str, str] = {}  # fields that a key of the Hugging Face config replaces, if it is there
+    layer_keys: str = "stacked"  # layers that differ are separate in any case
+
+
 class Changes(TypedDict, total=False):
     """The fields of a Family."""
 
@@ -28,6 +41,7 @@ class Changes(TypedDict, total=False):
     headless: str
     since: tuple[int, int] | None
     formats: tuple[str, ...]
+    bridge: BridgeImport | None
     blocks: Kinds
     settings: Settings
     only: Mapping[str, object]
@@ -59,6 +73,7 @@ class Family(Struct, frozen=True, kw_only=True):
     headless: str = ""  # the class without the head, where --hf-class may choose it
     since: tuple[int, int] | None = None  # the release that first shipped it
     formats: tuple[str, ...] = ("megatron", "megatron-dist")  # those that it is proved in, besides Hugging Face's
+    bridge: BridgeImport | None = None  # for a family that is proved in Megatron-Bridge too
     blocks: Kinds = ()  # its own kinds, besides those that ship. Its settings say which blocks each layer has
     settings: Settings
     only: Mapping[str, object] = {}  # keys that change the logits in ways that no setting holds: their harmless values
@@ -81,8 +96,9 @@ class Family(Struct, frozen=True, kw_only=True):
     shipped_only: tuple[str, ...] = ()  # the keys of `only` that it has from a family that ships
 
     def variant(self, **changes: Unpack[Changes]) -> "Family":
-        """Another family. Mappings, `blocks` and `inert` are added to, `since` is dropped, and the rest is replaced.
+        """Another family. Mappings, `blocks` and `inert` are added to, and the rest is replaced.
 
+        `since` and `bridge` are not inherited.
         What it says of a role replaces all that the parent says of it. Only a plain new name keeps the other forms.
         """
         merged: dict[str, Any] = {
@@ -96,6 +112,7 @@ class Family(Struct, frozen=True, kw_only=True):
             merged.setdefault(f"other_{place}", tuple(form for form in forms if form))
         merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
         merged["shipped_only"] = tuple(self.only) if self.since else self.shipped_only
+        merged["bridge"] = changes.get("bridge")
         merged["inert"] = (*self.inert, *changes.get("inert", ()))
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 

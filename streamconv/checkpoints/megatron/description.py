@@ -82,7 +82,7 @@ def described(
         reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
         readings[where] = reading.architecture
         unknown_args |= reading.unknown
-    fate = "They stay in the args, and are not in the flags file." if needs.keeps_args else ""
+    fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
     unknown |= configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
 
     first = next(iter(readings))

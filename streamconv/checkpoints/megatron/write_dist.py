@@ -26,13 +26,19 @@ BACKENDS = {
 
 
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
-    """Lays out the model, with any optimizer state, as a torch_dist checkpoint.
-
-    The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
-    """
+    """Lays out the model, with any optimizer state, as a torch_dist checkpoint."""
     layout = output.layout_for(model, job, ledger)
     model = with_position_padding(model, 0, ledger)
     out = output.Output(model, layout, job, ledger, ckpt_format="torch_dist")
+    return out.written(iteration_files(out))
+
+
+def iteration_files(out: output.Output) -> list[OutputFile]:
+    """The files of torch_dist, in the output's iteration.
+
+    The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
+    """
+    model, layout = out.model, out.layout
     keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), layout.layer_keys))
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
     chunks: list[Chunk] = []
@@ -44,14 +50,12 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     if layout.is_hybrid:  # GPTModel leaves this one out
         objects["output_layer._extra_state/shard_0_1"] = None
     layouts, metadata = dcp_writing.lay_out(chunks, objects)
-    return out.written(
-        [
-            *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
-            OutputFile.of(f"{out.folder}/{dcp.METADATA}", metadata),
-            OutputFile(f"{out.folder}/{COMMON}", torch_save.lay_out(out.common_state())),
-            OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
-        ]
-    )
+    return [
+        *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),
+        OutputFile.of(f"{out.folder}/{dcp.METADATA}", metadata),
+        OutputFile(f"{out.folder}/{COMMON}", torch_save.lay_out(out.common_state())),
+        OutputFile.of(f"{out.folder}/metadata.json", json_bytes(BACKENDS)),
+    ]
 
 
 class _Prepared:
