@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, get_type_hints, runtime_checkable
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,7 +21,7 @@ SPELLINGS = {
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"},
 }
 SMALLEST_MEMORY = 64 << 20
-EXPONENT = re.compile(r"-?[\d.]+[eE][-+]?\d+")
+EXPONENT = r"-?[\d.]+[eE][-+]?\d+"
 
 
 class Help(NamedTuple):
@@ -138,7 +138,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Job(**values)
 
 
-_HINTS = get_type_hints(Job, include_extras=True)
+_HINTS = Job.__annotations__
 _TYPES = {name: hint.__origin__ for name, hint in _HINTS.items()} | {"family": str}
 OPTIONS: dict[str, Help] = {name: hint.__metadata__[-1] for name, hint in _HINTS.items()}
 
@@ -212,7 +212,7 @@ def _normalise(name: str, value: Any) -> Any:
 def _assignments(given: Any) -> dict[str, Any]:
     """The keys and values of --set, from a mapping or from `KEY=VALUE` texts, as JSON would hold them."""
     if isinstance(given, Mapping):  # YAML reads 1e-5, without a point, as text
-        pairs = [(key, float(v) if isinstance(v, str) and EXPONENT.fullmatch(v) else v) for key, v in given.items()]
+        pairs = [(key, float(v) if isinstance(v, str) and re.fullmatch(EXPONENT, v) else v) for key, v in given.items()]
     else:
         texts = [str(text).split("=", 1) for text in ([given] if isinstance(given, str) else given)]
         pairs = [(key.strip(), _typed(value.strip())) for key, value in texts]

@@ -26,7 +26,7 @@ DETECTORS = (megatron.detect, hf.refuse_adapter, fsdp.detect, cerebras.detect, m
 NESTING = re.compile(
     rf"(global_)?step_\d+|actor|model|dist_ckpt|huggingface|policy|weights|args\.json|{re.escape(VERSIONS)}"
 )
-NUMBERED = re.compile(r"(checkpoint-|iter_)\d+(-.+)?|consolidated")  # one save, which may have a tracker of its own
+NUMBERED = r"(checkpoint-|iter_)\d+(-.+)?|consolidated"  # one save, which may have a tracker of its own
 
 
 def locate(job: Job) -> Checkpoint:
@@ -57,7 +57,7 @@ def _locate(job: Job) -> Checkpoint:
 def _of_save(folder: Folder, named: str, job: Job) -> Checkpoint | None:
     """The checkpoint within a trainer's folders, or within those of --keep-versions."""
     names = folder.url.rpartition("/")[2], *folder.folders, *folder.files
-    may_be_numbered = (job.keep_versions or job.iteration is not None) and NUMBERED.fullmatch(names[0])
+    may_be_numbered = (job.keep_versions or job.iteration is not None) and re.fullmatch(NUMBERED, names[0])
     if named not in ("", TRACKER) or not (may_be_numbered or any(map(NESTING.fullmatch, names))):
         return None
     from streamconv.checkpoints import saves

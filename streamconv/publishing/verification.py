@@ -18,7 +18,7 @@ from streamconv.strays import TEMPLATES, misleading
 from streamconv.tensors import whole_file
 from streamconv.version import __version__
 
-CHUNK = re.compile(r"(.*)(\[[\d, ]*\])")  # a key of torch_dist, and where the chunk begins in it
+CHUNK = r"(.*)(\[[\d, ]*\])"  # a key of torch_dist, and where the chunk begins in it
 
 
 def published(location: str) -> tuple[str, Manifest]:
@@ -136,7 +136,7 @@ def _by_tensor(records: Sequence[FileRecord]) -> dict[str, tuple[int, int]]:
     parts = defaultdict(list)
     for record in records:
         for tensor in record.tensors:
-            chunk = CHUNK.fullmatch(tensor.name) if record.path.endswith(".distcp") else None
+            chunk = re.fullmatch(CHUNK, tensor.name) if record.path.endswith(".distcp") else None
             name, corner = (chunk[1], json.loads(chunk[2])) if chunk else (tensor.name, [])
             parts[name].append((corner, record.path, tensor.size, tensor.crc32))
     sums = {}

@@ -12,11 +12,11 @@ import pytest
 
 import streamconv
 from streamconv.blocks import moe
+from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.checkpoints.megatron.inert_args import COPIED, INERT, INERT_PREFIXES
 from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
 from streamconv.checkpoints.megatron.run_config import IN_RUN_CONFIG
 from streamconv.checkpoints.megatron.saved_args import RENAMED
-from streamconv.checkpoints.megatron.settings import dialect_of
 from streamconv.model.block import shipped_kinds
 from streamconv.model.ignoring import IgnoredSettings
 from tests.checkpoints.megatron_flips import DENSE, FLIPS, GPT, LATENT, MOE, NOISY, NOT_RUNNABLE, WITH, YARN

@@ -10,7 +10,7 @@ import yaml
 
 import streamconv
 from streamconv.checkpoints.megatron import run_config, trainer_args
-from streamconv.checkpoints.megatron.settings import dialect_of
+from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.model.ignoring import IgnoredSettings
 from streamconv.storage import local
 from tests.consumers import environments

@@ -2,7 +2,8 @@
 
 import pytest
 
-from streamconv.checkpoints.megatron.settings import dialect_for, dialect_of
+from streamconv.checkpoints.megatron.args_account import dialect_of
+from streamconv.checkpoints.megatron.settings import dialect_for
 from streamconv.errors import RefusedError
 from streamconv.families import FAMILIES
 from streamconv.families.llama import LLAMA

@@ -9,12 +9,12 @@ from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
 from streamconv.checkpoints.megatron import hybrid, run_config, score_heads, trainer_spellings, vocabulary
+from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
 from streamconv.checkpoints.megatron.settings import (
     ACTIVATION,
     OWN_BLOCKS,
     dialect_for,
-    dialect_of,
     without_unread_scaling,
 )
 from streamconv.errors import RefusedError, some

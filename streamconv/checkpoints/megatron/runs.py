@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from streamconv.checkpoints.megatron import param_groups
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
@@ -66,6 +65,8 @@ def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger:
 
 def _for_experts(dense: dict[str, Any], arch: Architecture) -> dict[str, Any]:
     """Derives the experts' optimizer from the dense one, with the groups that the experts' parameters were in."""
+    from streamconv.checkpoints.megatron import param_groups
+
     inner = dense.get("optimizer", dense)
     inner = inner | {"param_groups": param_groups.for_experts(inner["param_groups"], arch.mlp_bias)}
     return dense | {"optimizer": inner} if "optimizer" in dense else inner

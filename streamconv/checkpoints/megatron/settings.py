@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable
 
-from streamconv.checkpoints.megatron import trainer_args
 from streamconv.checkpoints.megatron.hybrid import SAVED_PATTERN
-from streamconv.checkpoints.megatron.inert_args import COPIED, INERT, INERT_PREFIXES
-from streamconv.checkpoints.megatron.pinned_args import EXTRAS, ONLY
-from streamconv.checkpoints.megatron.trainer_spellings import with_swift_scaling
+from streamconv.checkpoints.megatron.pinned_args import EXTRAS
 from streamconv.families.spellings import width_per_head
 from streamconv.model import yarn
 from streamconv.model.architecture import Architecture, Rope
@@ -25,16 +22,12 @@ YARN_ARGS |= {"truncate": "yarn_correction_range_round_to_int"}
 
 
 def dialect_for(arch: Architecture) -> Dialect:
-    return _dialect(arch.KINDS, [type(block) for block in arch.used])
+    return dialect_with(arch.KINDS, [type(block) for block in arch.used])
 
 
-def dialect_of(args: Config, own_kinds: Kinds) -> Dialect:
-    """The dialect that these args are written in."""
-    kinds = (*shipped_kinds(), *own_kinds)
-    return _dialect(kinds, [kind for kind in kinds if kind.is_in_args(args)])
+def dialect_with(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
+    """The settings of a model that has the `used` kinds of block. `args_account` adds what reading a run needs."""
 
-
-def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     def read_extras(args: Config, fields: Fields) -> Args:
         extras = {key: args[key] for key, usual in EXTRAS.items() if args.get(key) not in (None, usual, ["local"])}
         if isinstance(pattern := extras.get("no_rope_freq"), list):
@@ -44,20 +37,8 @@ def _dialect(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
     settings: dict[str, Setting] = dict(SHARED)
     for spelt in *(kind.ARGS_OF_ANY_MODEL for kind in kinds), *(kind.ARGS for kind in used):
         settings |= spelt
-    if isinstance(rope := settings["rope"], Derived):
-        settings["rope"] = with_swift_scaling(rope)
     settings |= {"extras": Derived("settings", read_extras, lambda extras, arch: extras), **DROPOUTS}
-    claimed = {setting.name for setting in settings.values() if isinstance(setting, Key | Derived)}
-    only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
-    # Megatron saves the args of every block, and reads those of the blocks that the model has.
-    idle = {key for spelt in (SHARED, *(kind.ARGS for kind in kinds)) for key in _keys_of(spelt)}
-    inert = INERT.union(COPIED, trainer_args.INERT, idle, OURS, *(kind.INERT_ARGS for kind in kinds))
-    prefixes = (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
-    return Dialect(settings, only, kinds[len(shipped_kinds()) :], inert, prefixes)
-
-
-def _keys_of(settings: Settings) -> list[str]:
-    return [key for each in settings.values() if isinstance(each, Key | Derived) for key in (each.name, *each.keys)]
+    return Dialect(settings, own_kinds=kinds[len(shipped_kinds()) :])
 
 
 def _as_period(pattern: list[int]) -> int | list[int]:

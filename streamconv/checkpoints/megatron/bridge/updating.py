@@ -3,6 +3,7 @@
 from typing import Any
 
 from streamconv.checkpoints.megatron import run_config
+from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.checkpoints.megatron.bridge import fields
 from streamconv.checkpoints.megatron.output import OUTDATED, Output
 from streamconv.checkpoints.megatron.settings import dialect_for, without_unread_scaling
@@ -68,7 +69,7 @@ def _vocabulary(saved: Args, out: Output, job: Job) -> Args:
 def _model_in(document: dict[str, Any], out: Output) -> Architecture:
     args = without_unread_scaling(run_config.as_args(document))
     args["vocab_size"] = out.model.arch.vocab
-    return dialect_for(out.model.arch).account_for(args, "the run config", out.ledger.ignored).architecture
+    return dialect_of(args, ()).account_for(args, "the run config", out.ledger.ignored).architecture
 
 
 def _require_same_model(document: dict[str, Any], out: Output) -> None:
