@@ -136,6 +136,8 @@ def _with_run_config(args: Args, checkpoint: Checkpoint, is_vouched_for: bool) -
     if not args:
         return from_file, {RUN_CONFIG: from_file}
     completed = args | ({ACTIVATION: from_file[ACTIVATION]} if from_file.get(ACTIVATION) else {})
+    if args.get("spec") not in (None, ["local"]):  # the file names the same function, and the args account for it
+        from_file.pop("transformer_layer_spec", None)
     # A key that the file lacks, as it does YaRN's, is no disagreement.
     return completed, {in_args: completed, RUN_CONFIG: args | hybrid.without_plain_spec(from_file, args)}
 
