@@ -35,6 +35,13 @@ def _write_expert_layers(sparse: tuple[int, ...], arch: Architecture) -> Args:
     return Moe.args_for_layers([n in sparse for n in range(arch.layers)])
 
 
+def _write_normalising(normalises: bool, arch: Architecture) -> Args:
+    """Megatron rejects a softmax over the one chosen expert, unless sinkhorn chooses it."""
+    moe = arch.block(Moe)
+    is_rejected = moe.top_k == 1 and moe.router_score == "softmax" and BALANCING not in arch.extras
+    return {"moe_router_pre_softmax": is_rejected or not normalises}
+
+
 class Moe(Block, frozen=True):
     POSITION = Position.FEED_FORWARD
     LETTER = "E"
@@ -63,7 +70,7 @@ class Moe(Block, frozen=True):
         "normalise_top_k": Derived(
             "moe_router_pre_softmax",
             lambda args, f: not args.get("moe_router_pre_softmax") if f.router_score == "softmax" else f.top_k > 1,
-            lambda normalise, arch: {"moe_router_pre_softmax": not normalise},
+            _write_normalising,
         ),
         "router_bias": Key("moe_router_enable_expert_bias", False),
         "router_scale": Key("moe_router_topk_scaling_factor", 1.0, null=1.0),

@@ -331,3 +331,42 @@ def test_bridge_does_not_open_args_that_it_would_misread(name, out):
     streamconv.convert(tiny(name).path, out, to="megatron-dist")
     with pytest.raises(ConsumerError, match="no_persist_layer_norm"):
         megatron_bridge().settings(out / "release")
+
+
+@pytest.mark.parametrize(
+    "options", [{"set": 'rope_scaling={"rope_type":"linear","factor":4.0}'}, {"layer_keys": "hybrid"}]
+)
+def test_bridge_does_not_open_a_reshard_that_it_would_misread(options, out, tmp_path):
+    streamconv.convert(tiny("llama").path, first := tmp_path / "first", to="megatron-dist")
+    streamconv.convert(first, out, to="megatron-dist", **options)
+    with pytest.raises(ConsumerError, match="no_persist_layer_norm"):
+        megatron_bridge().settings(out / "release")
+
+
+def test_bridge_builds_local_layers_from_the_args(out):
+    streamconv.convert(tiny("qwen3").path, out, to="megatron-dist", megatron_impl="local")
+    assert gap("qwen3", out / "release") < TOLERANCE
+
+
+def test_bridge_builds_a_deepseek_that_has_only_dense_layers(out, tmp_path):
+    build("deepseek", num_hidden_layers=2, first_k_dense_replace=2).save_pretrained(source := tmp_path / "source")
+    streamconv.convert(source, out, to=BRIDGE)
+    expected = reference(source)
+    assert expected.gap(megatron_bridge().logits(out / FIRST, expected.ids, 1)) < TOLERANCE
+
+
+def test_a_normalised_choice_of_one_expert_is_refused(refused, tmp_path):
+    source = tiny("qwen3-moe").copy(tmp_path / "source", num_experts_per_tok=1)
+    assert "--set norm_topk_prob=false" in refused(source, "--to", BRIDGE)
+
+
+def test_overlaps_that_the_new_layout_forbids_are_turned_off(out, tmp_path):
+    streamconv.convert(tiny("qwen3-moe").path, source := tmp_path / "source", to=BRIDGE, pp=2, ep=2)
+    document, overlaps = (
+        run_config(source / FIRST),
+        ("overlap_moe_expert_parallel_comm", "defer_embedding_wgrad_compute"),
+    )
+    document["model"]["transformer"] |= dict.fromkeys(overlaps, True)
+    (source / FIRST / "run_config.yaml").write_text(yaml.safe_dump(document))
+    streamconv.convert(source, out, to=BRIDGE, pp=1, ep=1)
+    assert gap("qwen3-moe", out / FIRST) < TOLERANCE

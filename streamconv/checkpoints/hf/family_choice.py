@@ -65,7 +65,7 @@ def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger
         )
         raise RefusedError(
             f"No Hugging Face family fits this model. The nearest, {nearest}, cannot express its {fields}. "
-            "Give --family FILE: see docs/adding-a-family.md."
+            "Give --hf-config with the model's folder, or --family FILE: see docs/adding-a-family.md."
             + "".join(doing_without(source, arch, field, families[nearest].dialect) for field in lost[nearest])
         )
     oldest = [family for family in fitting if _rank(family) == min(map(_rank, fitting))]

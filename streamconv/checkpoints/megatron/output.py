@@ -66,7 +66,7 @@ class Output:
         kept = {key: value for key, value in self.run.args.items() if key not in OUTDATED} if self.run else {}
         self.args = kept | self.own_args
         if ckpt_format == "torch_dist":
-            self.args = default_args.lacking_in(self.args) | self.args
+            self.args = default_args.completed(self.args)
         if blocks := names.own_blocks(model.arch):
             self.args[settings.OWN_BLOCKS] = blocks
         if self.run and self.run.progress:

@@ -71,6 +71,8 @@ def run_config(model: Model, family: Family, facts: BridgeImport, job: Job) -> d
         chosen["bias_activation_fusion"] = False  # the fused kernels have activations of their own
     from_config = {"init_method_std": "initializer_range", **facts.from_config}
     chosen |= {field: config[key] for field, key in from_config.items() if config.get(key) is not None}
+    if not arch.has_experts:  # as in a DeepSeek that was cut to its dense layers
+        chosen = {field: value for field, value in chosen.items() if not field.startswith("moe_")}
     if run:
         chosen |= {key: run.args[key] for key in OF_THE_RUN if key in run.args}
     return {

@@ -20,6 +20,7 @@ OF_A_PIPELINE = {
 }
 # Megatron overlaps a pipeline's transfers only between virtual stages.
 WITHOUT_VIRTUAL_STAGES = {"overlap_p2p_comm": False, "overlap_p2p_comm_warmup_flush": False, "batch_p2p_comm": True}
+OF_EXPERT_PARALLELISM = ("overlap_moe_expert_parallel_comm", "delay_wgrad_compute")
 
 
 def with_changed_model(document: dict[str, Any], out: Output, job: Job) -> dict[str, Any]:
@@ -38,6 +39,8 @@ def for_output(document: dict[str, Any], out: Output, job: Job) -> dict[str, Any
     outdated: Args = OF_A_PIPELINE | {key: None for key in OUTDATED if key.endswith("_weight_shards")}
     outdated |= WITHOUT_VIRTUAL_STAGES if layout.vpp == 1 else {}
     outdated |= {"sequence_parallel": False, "tp_comm_overlap": False} if layout.tp == 1 else {}
+    outdated |= {"defer_embedding_wgrad_compute": False} if layout.pp == 1 else {}
+    outdated |= dict.fromkeys(OF_EXPERT_PARALLELISM, False) if layout.ep == 1 else {}
     outdated["hetereogenous_dist_checkpoint"] = False  # so that moe_layer_freq alone decides the layers' keys
     changes = {key: value for key, value in outdated.items() if key in saved}
     changes |= fields.of_layout(layout, out.model.arch) | _vocabulary(saved, out, job)

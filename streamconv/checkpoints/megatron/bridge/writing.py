@@ -63,6 +63,8 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
         _train_state(f"{out.folder}/{TRAIN_STATE}", out),
         _train_state(LATEST_TRAIN_STATE, out),
     ]
+    if run and run.progress and not run.progress.is_distributed:
+        ledger.notes.append("The run has the plain optimizer. Resume with optimizer.use_distributed_optimizer=False.")
     setting = "load" if model.states else "pretrained_checkpoint"
     return out.with_tracker(files, f"In Megatron-Bridge, set checkpoint.{setting} to {{DST}}.")
 
