@@ -1,7 +1,6 @@
 """From a recipe to its bytes, on numpy or on torch."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +21,7 @@ TILE = 2 << 20
 # A transposing copy touches one cache line for each column, so it takes few columns at a time. They are packed first:
 # rows that lie a multiple of 4 KiB apart compete for a few sets of the cache.
 TRANSPOSED_COLUMNS = 128
+KERNEL_ERRORS = (BadValuesError, OverflowError)
 
 
 class Evaluator:
@@ -101,9 +101,13 @@ class Evaluator:
 
     def _apply(self, tensor: Elementwise, inputs: list[Array]) -> Array:
         values = [Values(bits, operand.dtype) for bits, operand in zip(inputs, tensor.inputs, strict=True)]
-        with _naming_sources_in_errors(tensor.inputs, tensor.dtype):
+        try:
             result = tensor.operation.compute(self.arrays, values, tensor.dtype)
-        shape = tuple(map(max, zip(*[bits.shape for bits in inputs], strict=True)))
+        except KERNEL_ERRORS as error:
+            raise _naming_sources(error, tensor.inputs, tensor.dtype) from None
+        shape = tuple(inputs[0].shape)
+        for bits in inputs[1:]:
+            shape = tuple(map(max, shape, bits.shape))
         return _checked(result, tensor.operation, self.arrays, shape, tensor.dtype)
 
 
@@ -120,8 +124,10 @@ def _compute_bands(reader: Reader, source: Computed, start: int, data: Array) ->
         if not is_held:
             reader.hold(inputs)
         values = [Values(evaluator.array(tensor), tensor.dtype) for tensor in inputs]
-        with _naming_sources_in_errors(inputs, source.dtype):
+        try:
             result = operation.compute(arrays, values, rows, source.dtype)
+        except KERNEL_ERRORS as error:
+            raise _naming_sources(error, inputs, source.dtype) from None
         shape = (len(rows), *source.shape[1:])
         out[top - first : rows.stop - first] = _checked(result, operation, arrays, shape, source.dtype)
 
@@ -138,15 +144,11 @@ def _checked(result: Array, operation: object, arrays: Arrays, shape: Shape, dty
     return result
 
 
-@contextmanager
-def _naming_sources_in_errors(inputs: Sequence[Tensor], dtype: DType) -> Iterator[None]:
-    """Names the source's tensors in a kernel's error."""
-    try:
-        yield
-    except (BadValuesError, OverflowError) as error:
-        names = " or ".join(dict.fromkeys(name for tensor in inputs for name in tensor.origins()))
-        too_large = f"holds a value too large for {dtype}. Choose a --dtype with a wider range, or leave it out."
-        raise FailedError(f"{names} {too_large if isinstance(error, OverflowError) else error}") from None
+def _naming_sources(error: Exception, inputs: Sequence[Tensor], dtype: DType) -> FailedError:
+    """A kernel's error, with the names of the source's tensors."""
+    names = " or ".join(dict.fromkeys(name for tensor in inputs for name in tensor.origins()))
+    too_large = f"holds a value too large for {dtype}. Choose a --dtype with a wider range, or leave it out."
+    return FailedError(f"{names} {too_large if isinstance(error, OverflowError) else error}")
 
 
 def _is_transposed(view: View) -> bool:
