@@ -28,7 +28,7 @@ INERT = BOOKKEEPING.union(
 )
 # transformers 4 may save these for sampling. With another value they may as well be a router's.
 OF_SAMPLING = {"top_k": 50, "temperature": 1.0}
-# These do, unless they have these values.
+# These change the logits, unless they have these values.
 ONLY = {"is_causal": True, "pruned_heads": {}}
 # Only training uses these.
 NOTED = {"resid_pdrop": 0, "embd_pdrop": 0, "hidden_dropout": 0}

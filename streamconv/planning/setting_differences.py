@@ -11,6 +11,7 @@ from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.config_keys import BOOKKEEPING, INERT
+from streamconv.model.ignoring import IgnoredSettings
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.settings import Reading, describe
@@ -20,7 +21,7 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
     """The differences that may change the logits, and notes on the rest."""
     ours, theirs = _reading(a, job), _reading(b, job)
     left, right = _keys(a.config or {}), _keys(b.config or {})
-    ignored = Ledger(ignore_setting=job.ignore_setting).ignored
+    ignored = IgnoredSettings(job.ignore_setting)
     if not (ours and theirs):
         if bare := [side for side, model in (("A", a), ("B", b)) if model.config is None]:
             return [], [f"{side} has no {CONFIG}, so no settings were compared." for side in bare]

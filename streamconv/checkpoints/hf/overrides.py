@@ -15,8 +15,8 @@ def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, 
     changed = dict(config)
     for key, value in sorted(keys.items(), key=lambda item: (item[0].count("."), item[0] == THETA)):
         section, _, name = key.partition(".")
-        parameters = changed.get(PARAMETERS) if isinstance(changed.get(PARAMETERS), dict) else {}
-        kinds_of_layer = [kind for kind, rope in (parameters or {}).items() if isinstance(rope, dict)]
+        parameters = changed[PARAMETERS] if isinstance(changed.get(PARAMETERS), dict) else {}
+        kinds_of_layer = [kind for kind, rope in parameters.items() if isinstance(rope, dict)]
         if kinds_of_layer and section in (THETA, SCALING, PARAMETERS):
             if section != PARAMETERS or (name and name.partition(".")[0] not in kinds_of_layer):
                 raise RefusedError(

@@ -131,8 +131,9 @@ def _matches_family(
     except RefusedError as error:
         if needs.tensors == "shown":
             ledger.notes += error.problems
-        elif of_set := [problem for problem in error.problems if problem not in _problems_of(given, family)]:
-            ledger.problems += of_set
+        else:
+            without_set = _problems_of(given, family)
+            ledger.problems += [problem for problem in error.problems if problem not in without_set]
         return False
     classes = config.get("architectures") or [family.architecture]
     own = family.class_named(classes[0]) if isinstance(classes, list) else None

@@ -8,7 +8,7 @@ from streamconv.checkpoints.megatron.pinned_args import ONLY
 from streamconv.checkpoints.megatron.settings import OURS, SHARED, dialect_with
 from streamconv.checkpoints.megatron.trainer_spellings import with_swift_scaling
 from streamconv.model.block import Kinds, shipped_kinds
-from streamconv.model.settings import Config, Derived, Dialect, Key, Settings
+from streamconv.model.settings import Config, Derived, Dialect, Key
 
 
 def dialect_of(args: Config, own_kinds: Kinds) -> Dialect:
@@ -20,11 +20,7 @@ def dialect_of(args: Config, own_kinds: Kinds) -> Dialect:
     claimed = {setting.name for setting in settings.values() if isinstance(setting, Key | Derived)}
     only = {key: harmless for key, harmless in (ONLY | trainer_args.ONLY).items() if key not in claimed}
     # Megatron saves the args of every block, and reads those of the blocks that the model has.
-    idle = {key for spelt in (SHARED, *(kind.ARGS for kind in kinds)) for key in _keys_of(spelt)}
+    idle = {key for spelt in (SHARED, *(kind.ARGS for kind in kinds)) for key in Dialect(spelt).mapped_keys}
     inert = INERT.union(COPIED, trainer_args.INERT, idle, OURS, *(kind.INERT_ARGS for kind in kinds))
     prefixes = (*INERT_PREFIXES, *trainer_args.INERT_PREFIXES)
     return replace(dialect, settings=settings, only=only, inert=inert, inert_prefixes=prefixes)
-
-
-def _keys_of(settings: Settings) -> list[str]:
-    return [key for each in settings.values() if isinstance(each, Key | Derived) for key in (each.name, *each.keys)]
