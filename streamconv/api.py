@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamconv.checkpoints.catalogue import FORMATS, locate
 from streamconv.checkpoints.format import SHOWN, Format
 from streamconv.conversion import run_job
@@ -50,7 +52,7 @@ def inspect(source: Location, *, tensors: bool = False, **options: Any) -> Inspe
 
 
 def formats() -> tuple[Format, ...]:
-    return tuple(FORMATS.values())
+    return tuple(replace(format, families=format.all_families()) for format in FORMATS.values())
 
 
 def verify(

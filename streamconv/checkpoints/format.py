@@ -64,12 +64,20 @@ class Format(Struct, frozen=True, kw_only=True):
     name: str
     description: str
     proof: str
-    families: tuple[str, ...]
+    families: tuple[str, ...] = ()  # for a format that the families do not name themselves
     reader: str = ""
     writer: str = ""
     options: tuple[str, ...] = ()
     takes_others: bool = True  # a user's own family, or a model that names none
     needs: Needs = Needs()
+
+    def takes(self, model_type: str) -> bool:
+        if self.families:
+            return model_type in self.families or "any" in self.families
+        return model_type in FAMILIES and FAMILIES[model_type].is_proved_in(self.name)
+
+    def all_families(self) -> tuple[str, ...]:
+        return self.families or tuple(filter(self.takes, FAMILIES))
 
     def read(self, checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> Model:
         read = cast(Reader, importlib.import_module(f"streamconv.checkpoints.{self.reader}").read)
@@ -78,7 +86,3 @@ class Format(Struct, frozen=True, kw_only=True):
     def write(self, model: Model, job: Job, ledger: Ledger) -> Written:
         write = cast(Writer, importlib.import_module(f"streamconv.checkpoints.{self.writer}").write)
         return write(model, job, ledger)
-
-
-def families_proved_in(name: str) -> tuple[str, ...]:
-    return tuple(model_type for model_type, family in FAMILIES.items() if name in family.formats)

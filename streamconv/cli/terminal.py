@@ -10,13 +10,14 @@ from typing import TextIO
 from streamconv.sizes import format_size
 
 LOG_SECONDS = 10.0
-UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def show(lines: Iterable[str], stream: TextIO) -> None:
     """Prints lines with control characters escaped: a name from a checkpoint cannot move the cursor or add a line."""
     for line in lines:
-        print(UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line), file=stream)
+        shown = line if line.isprintable() else re.sub(UNPRINTABLE, lambda found: ascii(found[0])[1:-1], line)
+        print(shown, file=stream)
     stream.flush()
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from msgspec import Struct
 
-from streamconv.model.discovery import defined_in
+from streamconv.model.discovery import defined_in, modules_of
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import Rule
 
@@ -144,7 +144,8 @@ def fused_norm(linear: str, module: str) -> Rule:
 
 @functools.cache
 def shipped_kinds() -> Kinds:
-    found = [value for value in defined_in("streamconv.blocks") if isinstance(value, type) and issubclass(value, Block)]
+    values = defined_in("streamconv.blocks", modules_of("streamconv.blocks"))
+    found = [value for value in values if isinstance(value, type) and issubclass(value, Block)]
     return tuple(sorted((kind for kind in dict.fromkeys(found) if kind is not Block), key=_order))
 
 

@@ -1,5 +1,6 @@
 """How one `model_type` of transformers spells the roles and the architecture."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypedDict, Unpack
 
@@ -62,7 +63,7 @@ class Changes(TypedDict, total=False):
     caveat: Callable[[Any], str]
 
 
-class Family(Struct, frozen=True, kw_only=True):
+class Family(Struct, frozen=True, kw_only=True, dict=True):
     """The config keys and tensor names of one `model_type` of transformers.
 
     `modules` and `layers` are named within `base`, and `layer` within `layers`.
@@ -116,7 +117,10 @@ class Family(Struct, frozen=True, kw_only=True):
         merged["inert"] = (*self.inert, *changes.get("inert", ()))
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
 
-    @property
+    def is_proved_in(self, format: str) -> bool:
+        return self.bridge is not None if format == "megatron-bridge" else format in self.formats
+
+    @functools.cached_property
     def dialect(self) -> Dialect:
         inert = config_keys.INERT.union(self.inert, self.noted, config_keys.NOTED)
         tied = self.settings.get("tied", False)

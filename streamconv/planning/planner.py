@@ -120,12 +120,14 @@ def _require_offered(model: Model, target: Format) -> None:
     """Refuses a pair of family and format that has not been proved."""
     kind = str((model.config or {}).get("model_type"))
     is_same_kind = FORMATS[model.format].reader == target.reader
-    is_open = target.takes_others and kind not in FAMILIES and bool(model.tensors)
-    if not (is_open or kind in target.families or "any" in target.families or is_same_kind):
+    is_open = target.takes_others and bool(model.tensors) and kind not in FAMILIES
+    if not (is_open or is_same_kind or target.takes(kind)):
         what = f"the family {kind:.80}" if model.config else "a model without a config (--hf-config gives one)"
-        kin = [name for name, other in TARGETS.items() if other.reader == target.reader and kind in other.families]
+        kin = [name for name, other in TARGETS.items() if other.reader == target.reader and other.takes(kind)]
         way_on = f" Give --to {' or '.join(kin)}." if kin else ""
-        raise RefusedError(f"{target.name} is written for {', '.join(target.families)}, and not for {what}.{way_on}")
+        raise RefusedError(
+            f"{target.name} is written for {', '.join(target.all_families())}, and not for {what}.{way_on}"
+        )
 
 
 def _transformed(model: Model, job: Job, ledger: Ledger) -> Model:

@@ -16,8 +16,9 @@ from streamconv.workers.worker import Done
 
 log = logging.getLogger("streamconv")
 
-FLUSH_SECONDS = 2.0
-FLUSHES_AT_LEAST = 50
+# A record is written for each fiftieth of the tasks, within these bounds on the seconds between two records.
+RECORDS = 50
+LEAST_SECONDS, MOST_SECONDS = 0.1, 2.0
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -48,7 +49,7 @@ def decode(data: bytes) -> Entry | None:
 class Journal:
     def __init__(self, volume: Volume, folder: str, tasks: int) -> None:
         self.volume, self.folder, self.staging = volume, folder, ""
-        self.batch_size = max(tasks // FLUSHES_AT_LEAST, 1)
+        self.batch_size = max(tasks // RECORDS, 1)
         self.batch: dict[int, Done] = {}
         self.flushed = time.monotonic()
         self.count = 0
@@ -70,7 +71,8 @@ class Journal:
 
     def add(self, number: int, done: Done) -> None:
         self.batch[number] = Done(done.crcs, done.receipts)
-        if len(self.batch) >= self.batch_size or time.monotonic() - self.flushed > FLUSH_SECONDS:
+        wait = LEAST_SECONDS if len(self.batch) >= self.batch_size else MOST_SECONDS
+        if time.monotonic() - self.flushed >= wait:
             self.flush()
 
     def flush(self) -> None:

@@ -20,12 +20,13 @@ import time
 from streamconv import plans
 from streamconv.cli import main, terminal
 from streamconv.job import flag
-from streamconv.publishing import committing
+from streamconv.publishing import committing, journal
 from streamconv.storage import mounts
 from streamconv.workers import worker
 
 job, fault = json.loads(sys.argv[1])
 plans.SMALLEST_TASK, worker.RETRY_DELAYS = 64 << 10, (0.01,) * 3
+journal.LEAST_SECONDS = 0  # these jobs are over in less time
 changes, writes = itertools.count(), itertools.count()
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.checkpoints.hf import family_choice
 from streamconv.families import FAMILIES
 from streamconv.families.llama import LLAMA
 from streamconv.model.rules import Rule
@@ -124,7 +125,7 @@ def test_one_more_variant_of_llama_leaves_a_qwen2_run_what_it_was(ships, tmp_pat
     biases = {"qkv_bias": Key("attention_bias", True), "out_bias": Key("attention_out_bias", False)}
     newer = LLAMA.variant(model_type="newer", architecture="NewerForCausalLM", since=(9, 0), settings=biases)
     if ships:
-        monkeypatch.setitem(FAMILIES, "newer", newer)
+        monkeypatch.setattr(family_choice, "FAMILIES", {**FAMILIES, "newer": newer})
     options = {"to": "hf", "family": None if ships else newer}
     streamconv.convert(run, out, **options)
     streamconv.convert(run, tmp_path / "chosen", hf_class="NewerForCausalLM", **options)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import Checkpoint, in_one_folder
-from streamconv.checkpoints.format import Format, Needs, families_proved_in
+from streamconv.checkpoints.format import Format, Needs
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.storage import Folder
@@ -15,7 +15,6 @@ FORMATS = tuple(
         name=name,
         description=f"HDF5 and params.yaml for Cerebras Model Zoo {name.removeprefix('cerebras-')}",
         proof="read by cerebras.pytorch, and compared with the output of the vendor's converter",
-        families=families_proved_in(name),
         reader="cerebras.reading",
         writer="cerebras.writing",
         options=("config_only",),

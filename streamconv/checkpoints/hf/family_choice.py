@@ -20,7 +20,7 @@ USERS_RANK = (0, 1, math.inf)
 
 
 def known(job: Job) -> dict[str, Family]:
-    return FAMILIES | _own(job)
+    return {**FAMILIES, **_own(job)}
 
 
 def own_kinds(job: Job) -> Kinds:
@@ -29,7 +29,10 @@ def own_kinds(job: Job) -> Kinds:
 
 
 def of_config(config: dict[str, Any] | None, job: Job) -> Family | None:
-    return known(job).get(str(config.get("model_type"))) if config else None
+    if not config:
+        return None
+    model_type = str(config.get("model_type"))
+    return _own(job).get(model_type) or FAMILIES.get(model_type)
 
 
 def required(config: dict[str, Any] | None, job: Job) -> Family:

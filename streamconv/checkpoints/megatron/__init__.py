@@ -1,8 +1,7 @@
 """Megatron's formats, which share a tracker file and a folder for each iteration."""
 
-from streamconv.checkpoints.format import Format, Needs, families_proved_in
+from streamconv.checkpoints.format import Format, Needs
 from streamconv.checkpoints.megatron.iterations import detect
-from streamconv.families import FAMILIES
 
 __all__ = ["FORMATS", "detect"]
 
@@ -15,7 +14,6 @@ FORMATS = (
         name="megatron",
         description="Megatron Core, a file for each rank",
         proof=_LOADED,
-        families=families_proved_in("megatron"),
         reader="megatron.reading",
         writer="megatron.write_ranks",
         options=_CORE,
@@ -25,7 +23,6 @@ FORMATS = (
         name="megatron-dist",
         description="Megatron Core torch_dist, which loads at any layout",
         proof=_LOADED,
-        families=families_proved_in("megatron-dist"),
         reader="megatron.reading",
         writer="megatron.write_dist",
         options=_CORE,
@@ -35,7 +32,6 @@ FORMATS = (
         name="megatron-bridge",
         description="torch_dist with a run config, as Megatron-Bridge imports and saves it",
         proof="loaded and exported by Megatron-Bridge, logits compared with transformers",
-        families=tuple(model_type for model_type, family in FAMILIES.items() if family.bridge),
         reader="megatron.reading",
         writer="megatron.bridge.writing",
         options=tuple(name for name in _CORE if name not in ("dp", "megatron_impl")),
@@ -45,7 +41,6 @@ FORMATS = (
         name="megatron-legacy",
         description="Megatron's former GPT model, as Pai-Megatron-Patch loads it",
         proof="compared with the output of Pai's converter; no release of the model runs on a CPU",
-        families=families_proved_in("megatron-legacy"),
         reader="megatron.reading",
         writer="megatron.write_legacy",
         options=_PARALLEL,
