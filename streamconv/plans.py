@@ -12,7 +12,7 @@ from streamconv.containers.extents import ALIGNMENT, Extent
 from streamconv.tensors import Tensor, View, literal
 
 # Enough tasks that an interrupted run loses little, each large enough that handing it out costs nothing.
-FEWEST_TASKS, SMALLEST_TASK, LARGEST_TASK = 32, 4 << 20, 128 << 20
+FEWEST_TASKS, SMALLEST_TASK, LARGEST_TASK = 32, 16 << 20, 128 << 20
 # Where parts must be equal, a window that cannot begin at a cut reads up to one part twice. So it has several.
 PARTS_BETWEEN_CUTS = 8
 

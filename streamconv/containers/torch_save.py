@@ -1,7 +1,7 @@
 """What `torch.save` writes: a pickle whose tensors point into storages, in a zip or in the older flat form."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -43,7 +43,10 @@ def tensors_in(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[st
         yield path, tree
     elif type(tree) in (dict, list, tuple):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from tensors_in(value, (*path, str(key)))
+            if isinstance(value, Tensor):
+                yield (*path, str(key)), value
+            elif value is not None:
+                yield from tensors_in(value, (*path, str(key)))
 
 
 def lay_out(tree: Any) -> tuple[Extent, ...]:
@@ -61,6 +64,11 @@ def lay_out(tree: Any) -> tuple[Extent, ...]:
     # Without a .format_version member, torch reads offsets from the zip and does not assume its own writer's.
     head = [("archive/data.pkl", pickle, ""), ("archive/byteorder", b"little", ""), ("archive/version", b"3\n", "")]
     return zips.lay_out([*head, *placed])
+
+
+def lay_out_like(other: tuple[Extent, ...], tensors: Mapping[str, Tensor]) -> tuple[Extent, ...]:
+    """The layout `other`, with these tensors in place of its own of the same names, shapes and dtypes."""
+    return tuple(Extent(e.offset, tensors[e.name], e.name) if e.name in tensors else e for e in other)
 
 
 @functools.lru_cache(1024)

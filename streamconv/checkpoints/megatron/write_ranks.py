@@ -9,6 +9,7 @@ from streamconv.checkpoints.megatron import names, output
 from streamconv.checkpoints.megatron.layout import FILE, Rank
 from streamconv.checkpoints.megatron.placement import Placement
 from streamconv.containers import torch_save
+from streamconv.containers.extents import Extent
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
@@ -37,10 +38,15 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
 
 
 def rank_files(out: output.Output, common: dict[str, Any], states: Mapping[Rank, dict[str, Any]]) -> list[OutputFile]:
-    layout = out.layout
-    return [
-        OutputFile(
-            f"{out.folder}/{layout.folder(rank)}/{FILE}", torch_save.lay_out(common | states[rank]), f"stage {rank.pp}"
-        )
-        for rank in layout.ranks()
-    ]
+    """The file of each rank. Most ranks of a stage differ only in their tensors' values, and are laid out once."""
+    layout, files = out.layout, []
+    laid_out: dict[object, tuple[Extent, ...]] = {}
+    for rank in layout.ranks():
+        tensors = {"/".join(path): tensor for path, tensor in torch_save.tensors_in(states[rank])}
+        form = rank.pp, tuple((name, tensor.shape, tensor.dtype) for name, tensor in tensors.items())
+        if form in laid_out:
+            extents = torch_save.lay_out_like(laid_out[form], tensors)
+        else:
+            extents = laid_out[form] = torch_save.lay_out(common | states[rank])
+        files.append(OutputFile(f"{out.folder}/{layout.folder(rank)}/{FILE}", extents, f"stage {rank.pp}"))
+    return files
