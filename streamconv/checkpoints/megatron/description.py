@@ -44,6 +44,15 @@ class Description(Struct, frozen=True, kw_only=True):
     knows_vocab: bool
 
 
+class _Configured(Struct, frozen=True):
+    """The Hugging Face config, if there is one. With a family it has an architecture, and vouches for the run."""
+
+    config: dict[str, Any] | None
+    family: Family | None
+    architecture: Architecture | None = None
+    unknown: dict[str, Any] = {}
+
+
 def described(
     args: Args,
     opaque: Args,
@@ -56,75 +65,119 @@ def described(
 ) -> Description:
     """Reads all that describes the model. `opaque` are the args that hold objects."""
     _require_own_blocks(args, checkpoint, job)
+    hf = _configured(checkpoint, job, needs, ledger)
+    is_vouched_for = hf.architecture is not None
+    knows_length = is_vouched_for or _knows_length(args, job)
+    args = {key: value for key, value in args.items() if key != GUESSED_LENGTH}
+    args, spelt = _with_run_config(args, checkpoint, is_vouched_for)
+    args = without_unread_scaling(args)
+
+    tokens = vocabulary.of_run(args, _stated_vocab(hf, job), vocab_rows, checkpoint, job, needs, ledger)
+    by_tensors = {"vocab_size": tokens.size} | score_heads.args_for(output_layer, args, hf.architecture, job, ledger)
+    spelt = {where: opaque | _completed(given, hf.architecture, where) | by_tensors for where, given in spelt.items()}
+    readings, unknown_args = _read_each(spelt, job, ledger)
+    fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
+    doubtful = configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
+
+    first, as_saved = next(iter(readings.items()))
+    source = dialect_for(as_saved)
+    if job.set and hf.config is None:
+        hf = _configured_by_set(as_saved, source, job, needs, ledger)
+    if job.set and hf.family:
+        readings = {where: configs.settled(reading, hf.family, job) for where, reading in readings.items()}
+        args = args | keys_between(source, as_saved, readings[first])
+    arch = readings[first].having(vocab=tokens.size)
+
+    if needs.keeps_args:
+        trainer_spellings.require_flags_for_rope(args, arch, source)
+    _require_one_save(arch, readings, source, ledger)
+    config = _agreeing_config(hf, arch, source, first, job, ledger)
+    if not knows_length and needs.translates_args:
+        _note_guessed_length(arch, ledger)
+    return Description(
+        architecture=arch,
+        args=unknown_args | args | ({} if knows_length else {GUESSED_LENGTH: True}),
+        config=config,
+        dialect=hf.family.dialect if hf.family and config else source,
+        unknown=hf.unknown | doubtful,
+        vouched={key: value for key, value in unknown_args.items() if value and is_vouched_for},
+        knows_vocab=tokens.is_known,
+    )
+
+
+def _configured(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> _Configured:
+    """Reads the config that came with the run, or that of --hf-config."""
     config = configs.with_set(quantised.without_scheme(companions.read_config(checkpoint), ledger), job, ledger)
     family = family_choice.of_config(config, job)
     if config is not None and (job.set or needs.tensors == "by name"):
         family = family_choice.required(config, job)
-    by_config, unknown = None, {}
-    if family and config:
-        reading = configs.accounted(config, family, ledger, is_translated=needs.translates_args)
-        by_config, unknown = reading.architecture, reading.unknown
-    is_vouched_for = by_config is not None
+    if not (family and config):
+        return _Configured(config, family)
+    reading = configs.accounted(config, family, ledger, is_translated=needs.translates_args)
+    return _Configured(config, family, reading.architecture, reading.unknown)
 
-    knows_length = LENGTH in job.set or (trainer_spellings.knows_context_length(args) and not args.get(GUESSED_LENGTH))
-    args = {key: value for key, value in args.items() if key != GUESSED_LENGTH}
-    args, spelt = _with_run_config(args, checkpoint, is_vouched_for)
-    args = without_unread_scaling(args)
-    stated = job.set.get("vocab_size") or (by_config.vocab if by_config else (config or {}).get("vocab_size"))
-    tokens = vocabulary.of_run(
-        args, stated if type(stated) is int else None, vocab_rows, checkpoint, job, needs, ledger
-    )
-    scores = score_heads.args_for(output_layer, args, by_config, job, ledger)
-    readings: dict[str, Architecture] = {}
-    unknown_args: Args = {}
-    for where, given in spelt.items():
-        given = opaque | _completed(given, by_config, where) | {"vocab_size": tokens.size} | scores
-        reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
-        readings[where] = reading.architecture
-        unknown_args |= reading.unknown
-    fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
-    unknown |= configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
 
-    first = next(iter(readings))
-    source = dialect_for(readings[first])
-    if job.set and config is None:
-        family = configs.family_for_set(readings[first], source, job, ledger, must_fit=needs.translates_args)
-        made = configs.with_set(family.config(readings[first]), job, ledger) or {}
-        as_set = configs.accounted(made, family, ledger, needs.translates_args).architecture
-        if needs.translates_args:  # in a Megatron output, this config would vouch for the args that it was made from
-            config, by_config = made, as_set
-        elif lost := [key for key in job.set if key.partition(".")[0] not in family.dialect.mapped_keys]:
-            ledger.notes.append(f"The run has no {CONFIG} to hold {some(lost)}. Set that when you export it.")
-    if family and job.set:
-        as_saved = readings[first]
-        readings = {where: configs.settled(reading, family, job) for where, reading in readings.items()}
-        args = args | keys_between(source, as_saved, readings[first])
-    arch = readings[first].having(vocab=tokens.size)
-    if needs.keeps_args:
-        trainer_spellings.require_flags_for_rope(args, arch, source)
-    ledger.problems += [
-        f"{source.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} in {where}. "
-        f"Are they of one save? If {where} is stale, move it away."
-        for where, other in readings.items()
-        for field in arch.differences(other.having(vocab=tokens.size))
-    ]
-    if by_config and family and config:
-        config, by_config = _brought_up_to_date(config, family, by_config, arch, job, ledger)
-        ledger.problems += configs.disagreements(arch, source, first, by_config, family)
-    if not (knows_length or is_vouched_for) and arch.positions == "rope" and needs.translates_args:
+def _configured_by_set(arch: Architecture, source: Dialect, job: Job, needs: Needs, ledger: Ledger) -> _Configured:
+    """The family that --set is read in, for a run that has no config. An export gets a config too."""
+    family = configs.family_for_set(arch, source, job, ledger, must_fit=needs.translates_args)
+    made = configs.with_set(family.config(arch), job, ledger) or {}
+    as_set = configs.accounted(made, family, ledger, needs.translates_args).architecture
+    if needs.translates_args:  # in a Megatron output, this config would vouch for the args that it was made from
+        return _Configured(made, family, as_set)
+    if lost := [key for key in job.set if key.partition(".")[0] not in family.dialect.mapped_keys]:
+        ledger.notes.append(f"The run has no {CONFIG} to hold {some(lost)}. Set that when you export it.")
+    return _Configured(None, family)
+
+
+def _knows_length(args: Args, job: Job) -> bool:
+    return LENGTH in job.set or (trainer_spellings.knows_context_length(args) and not args.get(GUESSED_LENGTH))
+
+
+def _note_guessed_length(arch: Architecture, ledger: Ledger) -> None:
+    if arch.positions == "rope":
         ledger.notes.append(
             f"The run does not say its context length, so {LENGTH} is the length that it trained at, "
             f"{arch.max_positions:,}. For the model's own, give --hf-config or --set {LENGTH}=N."
         )
-    return Description(
-        architecture=arch,
-        args=unknown_args | args | ({} if knows_length or is_vouched_for else {GUESSED_LENGTH: True}),
-        config=config,
-        dialect=family.dialect if family and config else source,
-        unknown=unknown,
-        vouched={key: value for key, value in unknown_args.items() if value and is_vouched_for},
-        knows_vocab=tokens.is_known,
-    )
+
+
+def _stated_vocab(hf: _Configured, job: Job) -> int | None:
+    in_config = hf.architecture.vocab if hf.architecture else (hf.config or {}).get("vocab_size")
+    stated = job.set.get("vocab_size") or in_config
+    return stated if type(stated) is int else None
+
+
+def _read_each(spelt: dict[str, Args], job: Job, ledger: Ledger) -> tuple[dict[str, Architecture], Args]:
+    """The architecture that each description gives, and their args that are in no class."""
+    readings: dict[str, Architecture] = {}
+    unknown: Args = {}
+    for where, given in spelt.items():
+        reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
+        readings[where] = reading.architecture
+        unknown |= reading.unknown
+    return readings, unknown
+
+
+def _require_one_save(arch: Architecture, readings: dict[str, Architecture], source: Dialect, ledger: Ledger) -> None:
+    """Refuses descriptions that differ from the first, which gave `arch`."""
+    first = next(iter(readings))
+    ledger.problems += [
+        f"{source.label(field)} is {describe(arch, field)} in {first}, and {describe(other, field)} in {where}. "
+        f"Are they of one save? If {where} is stale, move it away."
+        for where, other in readings.items()
+        for field in arch.differences(other.having(vocab=arch.vocab))
+    ]
+
+
+def _agreeing_config(
+    hf: _Configured, arch: Architecture, source: Dialect, where: str, job: Job, ledger: Ledger
+) -> dict[str, Any] | None:
+    """The config for the run's model. Each setting in which it cannot follow the run is refused."""
+    if not (hf.architecture and hf.family and hf.config):
+        return hf.config
+    config, by_config = _brought_up_to_date(hf.config, hf.family, hf.architecture, arch, job, ledger)
+    ledger.problems += configs.disagreements(arch, source, where, by_config, hf.family)
+    return config
 
 
 def _with_run_config(args: Args, checkpoint: Checkpoint, is_vouched_for: bool) -> tuple[Args, dict[str, Args]]:
