@@ -16,6 +16,7 @@ from streamconv.model.classifiers import scored_by
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
+from streamconv.model.settings import Config, Reading
 from streamconv.tensors import Tensor
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -47,12 +48,13 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config and (needs_roles or _matches_family(config, given or {}, family, needs, ledger))):
+    if not (family and config):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
-    if needs.tensors == "by name":  # the config stays with the tensors, so none of its keys is lost
-        reading = family.dialect.account_for(completed, CONFIG, ledger.ignored)
-    else:
+    reading = None if needs_roles else _matching_reading(completed, given or {}, family, needs, ledger)
+    if not (needs_roles or reading):
+        return copying.unchecked(model, ledger)
+    if reading is None or needs.tensors == "shown":  # by name, the config stays with the tensors and loses no key
         reading = configs.accounted(completed, family, ledger, is_translated=needs_roles)
     arch, model = reading.architecture, replace(model, dialect=family.dialect, unknown=reading.unknown)
     if job.config_only:
@@ -116,28 +118,28 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     return unwrap
 
 
-def _matches_family(
-    config: dict[str, Any], given: dict[str, Any], family: Family, needs: Needs, ledger: Ledger
-) -> bool:
-    """Whether the family describes this checkpoint.
+def _matching_reading(
+    config: Config, given: dict[str, Any], family: Family, needs: Needs, ledger: Ledger
+) -> Reading | None:
+    """What the config says, if the family describes this checkpoint.
 
-    False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family, unless
+    None for another head, a quantised form or an exotic setting. Such a model is copied like one of no family, unless
     --set has brought that setting into the `given` config. A classifier is copied too, unless it is shown.
     """
     try:
-        family.dialect.account_for(
-            family.complete_config(config, ledger.inventory.stored_names), CONFIG, ledger.ignored
-        )
+        reading = family.dialect.account_for(config, CONFIG, ledger.ignored)
     except RefusedError as error:
         if needs.tensors == "shown":
             ledger.notes += error.problems
         else:
             without_set = _problems_of(given, family)
             ledger.problems += [problem for problem in error.problems if problem not in without_set]
-        return False
+        return None
     classes = config.get("architectures") or [family.architecture]
     own = family.class_named(classes[0]) if isinstance(classes, list) else None
-    return bool(own) and (needs.tensors == "shown" or not scored_by(own)) and not quantised.scheme(config, ledger)
+    if not own or (scored_by(own) and needs.tensors != "shown") or quantised.scheme(dict(config), ledger):
+        return None
+    return reading
 
 
 def _problems_of(config: dict[str, Any], family: Family) -> tuple[str, ...]:
