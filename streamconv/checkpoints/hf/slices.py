@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 
+from streamconv.checkpoints.side_files.names import WEIGHTS
 from streamconv.errors import RefusedError, some
 from streamconv.storage import Folder
 
-WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 SHARD = r"\d[-_]of[-_]0*([2-9]|[1-9]\d)"
 RANK_FOLDER = r"(^|_)(mp|tp|pp)_rank_\d+"
 RANK_NUMBER = r"(?i)(?<![a-z])(rank|shard|part|tp|pp|consolidated\.)[-_]?(\d+)(?![a-z\d])"
