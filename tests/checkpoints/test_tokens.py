@@ -254,7 +254,7 @@ def test_a_given_tokenizer_needs_a_row_for_each_token(base, tmp_path, out, refus
 
 def test_a_given_tokenizer_shows_which_rows_of_a_run_are_tokens(tmp_path, out):
     run, given = save_run(tmp_path / "run", **FROM_FILES), save_tokenizer(tmp_path / "given", added=NEW)
-    streamconv.convert(run, out, to="hf", tokenizer=given)
+    assert "untrained, unless" in notes_of(streamconv.convert(run, out, to="hf", tokenizer=given))
     assert_has_rows(out, run, 104)
 
 
@@ -334,3 +334,33 @@ def test_a_tokenizer_whose_class_comes_from_another_model_is_refused(base, tmp_p
     older_files(given := tiny("gpt2").copy(tmp_path / "gpt2"))
     assert "names no tokenizer_class" in refused(base, "--to", "hf", "--tokenizer", given)
     assert streamconv.plan(tiny("gpt2").path, to="hf", tokenizer=given).size
+
+
+@pytest.mark.parametrize("start", [{"to": "megatron"}, {"to": "megatron", "tp": 2, "iteration": 1}])
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_given_tokenizer_does_not_take_the_padding_of_an_import(start, has_tokenizer, base, tmp_path, out, refused):
+    source, given = base if has_tokenizer else tiny("llama").path, save_tokenizer(tmp_path / "given", added=NEW)
+    streamconv.convert(source, run := tmp_path / "run", **start)
+    for options in ("--to", "megatron"), ("--to", "megatron", "--extra-vocab", 1), ("--to", "hf"):
+        message = refused(run, *options, "--tokenizer", given)
+        assert advised(message, "--extra-vocab") == ["3"] and "padding" in message
+    result = streamconv.convert(run, out, to="hf", tokenizer=given, set=advised(message, "--set"))
+    assert "untrained" in notes_of(result) and len(embedding(out)) == 104 and not embedding(out)[101:].any()
+    streamconv.convert(run, tmp_path / "wider", to="megatron", tokenizer=given, extra_vocab=3)
+    streamconv.convert(tmp_path / "wider", new := tmp_path / "new", to="hf")
+    assert len(embedding(new)) == len(load_tokenizer(new)) == 104 and embedding(new)[101:].all()
+
+
+def test_a_given_tokenizer_neither_adds_to_the_tokens_of_a_runs_own_nor_cuts_them(tmp_path, out, refused):
+    save_tokenizer((run := save_run(tmp_path / "run", **FROM_FILES)) / OWN, added=NEW[:1])
+    assert "--extra-vocab 2 " in refused(run, "--to", "hf", "--tokenizer", save_tokenizer(tmp_path / "more", added=NEW))
+    streamconv.convert(run, out, to="hf", tokenizer=save_tokenizer(tmp_path / "fewer", words=90))
+    assert_has_rows(out, run, 102)
+
+
+@pytest.mark.parametrize(("in_config", "added"), [(104, ()), (101, NEW)])
+def test_padding_that_hf_config_takes_for_tokens_is_named(in_config, added, tmp_path, out):
+    streamconv.convert(tiny("llama").path, run := tmp_path / "run", to="megatron")
+    config = save_tokenizer(tiny("llama").copy(tmp_path / "c", vocab_size=in_config), added=added)
+    assert "untrained" in notes_of(streamconv.convert(run, out, to="hf", hf_config=config))
+    assert len(embedding(out)) == 104

@@ -1,6 +1,7 @@
 """The ids that a run's tokenizer can produce, by its args and by its files."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint, Tokenizer
 from streamconv.checkpoints.side_files.names import is_vocabulary
@@ -30,14 +31,22 @@ class Tokens(Struct, frozen=True):
 
 
 def producible(args: Args, rows: int, checkpoint: Checkpoint, job: Job, ledger: Ledger) -> Tokens:
-    """The most that the args, the run's own tokenizer and the one that travels can produce."""
+    """The most that the args, the run's own tokenizer and the one that travels can produce.
+
+    Where the run shows how many tokens it had, the rows after them are padding, whatever --tokenizer has.
+    """
     found = [_by_args(args, ledger)]
     usable = [tokenizer for tokenizer in checkpoint.tokenizers if any(map(is_vocabulary, tokenizer.files))]
     own = next((tokenizer for tokenizer in usable if not tokenizer.option), None)
-    for tokenizer in usable:
-        if tokenizer is own or tokenizer is usable[0]:
-            stands_for_run = tokenizer is own or (own is None and tokenizer.option == "--tokenizer")
-            found.append(_by_files(tokenizer, stands_for_run, args, checkpoint, job))
+    if own:
+        found.append(_by_files(own, True, args, checkpoint, job))
+    if usable and usable[0] is not own:
+        is_given = usable[0].option == "--tokenizer"
+        travelling = _by_files(usable[0], is_given and own is None, args, checkpoint, job)
+        if is_given and (found[-1].is_counted or stated_count(args)):
+            had = max(stated_count(args), *(tokens.count for tokens in found))
+            travelling = replace(travelling, count=min(travelling.count, had), doubt="")
+        found.append(travelling)
     most = max(found, key=lambda tokens: tokens.count)
     doubt = next((tokens.doubt for tokens in found if tokens.doubt), "")
     # Pai-Megatron-Patch's tokenizers count extra_vocab_size more than their files have.
@@ -73,6 +82,14 @@ def _by_files(tokenizer: Tokenizer, stands_for_run: bool, args: Args, checkpoint
     if found.is_exact or came_with_config or args.get(TYPE) in SIZED_BY_ARGS:
         return Tokens(tokens, source, is_counted=found.is_exact and stands_for_run)
     return Tokens(tokens, source, f"The tokens of {source} cannot be counted from its files")
+
+
+def stated_count(args: Args) -> int:
+    """The number of tokens that the run had by its args. It is 0 if their vocab_size may be a dummy, or a part."""
+    size = number(args, "vocab_size")
+    if not size or names_files(args) or number(args, "extra_vocab_size"):
+        return 0
+    return size + 1 if ends_past_its_size(args) else size
 
 
 def ends_past_its_size(args: Args) -> bool:

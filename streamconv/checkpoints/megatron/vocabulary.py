@@ -14,11 +14,14 @@ from streamconv.checkpoints.megatron.run_tokens import (
     names_files,
     number,
     producible,
+    stated_count,
 )
 from streamconv.checkpoints.side_files.names import FAST_TOKENIZER
 from streamconv.job import Job
 from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
+
+UNTRAINED = "The rows in between are untrained, unless the run or its base model had those tokens."
 
 
 class Vocabulary(Struct, frozen=True):
@@ -36,12 +39,16 @@ def of_run(
     size = in_config or in_args  # the args count the tokenizer's tokens, and a config may have more
     if not size:
         return _all_rows(rows, "The args have no vocab_size", "--hf-config", ledger)
+    where = "--set" if "vocab_size" in job.set else CONFIG if in_config else "the args"
+    if 0 < stated_count(args) < size <= rows:
+        ledger.notes.append(
+            f"vocab_size is {size:,} in {where}, and the run's args have {stated_count(args):,} tokens. {UNTRAINED}"
+        )
     is_plausible = in_args <= size <= rows and (bool(in_args) or rows - size < _padding_step(args))
     if is_plausible and (size == rows or (needs.keeps_args and _can_wait(args, checkpoint, job))):
         return Vocabulary(size, is_known=True)
     tokens = producible(args, rows, checkpoint, job, ledger)
     if size > rows:
-        where = "--set" if "vocab_size" in job.set else CONFIG if in_config else "the args"
         fitting = min(max(tokens.count, in_args), rows) if in_args and not tokens.doubt else rows
         ledger.refuse(
             f"vocab_size is {size:,} in {where}, and the embedding has {rows:,} rows. Are they of one model? "
@@ -95,6 +102,10 @@ def _as_set(size: int, rows: int, tokens: Tokens, args: Args, ledger: Ledger) ->
             f"--set vocab_size={size} would cut tokens: there are {tokens.count:,}, by {tokens.source}. "
             f"Give --set vocab_size={least}.{unless if least == number(args, 'vocab_size') + 1 else ''}"
         )
+    elif tokens.is_counted and tokens.count < size and not stated_count(args):
+        ledger.notes.append(
+            f"vocab_size is {size:,} in --set, and {tokens.source} has {tokens.count:,} tokens. {UNTRAINED}"
+        )
     return Vocabulary(max(size, least), is_known=True)
 
 
@@ -104,7 +115,8 @@ def _with_room_for(tokens: Tokens, size: int, rows: int, ledger: Ledger) -> int:
         return size
     more = f" {tokens.count - rows:,} of them have no row." if tokens.count > rows else ""
     ledger.notes.append(
-        f"vocab_size becomes {least:,}, from {size:,}: there are {tokens.count:,} tokens, by {tokens.source}.{more}"
+        f"vocab_size becomes {least:,}, from {size:,}: there are {tokens.count:,} tokens, by {tokens.source}.{more} "
+        + UNTRAINED
     )
     return least
 

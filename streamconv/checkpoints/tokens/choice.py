@@ -85,10 +85,15 @@ def _require_room(model: Model, tokenizer: Tokenizer, job: Job, ledger: Ledger) 
     found = count(tokenizer)
     if type(rows) is int and found.tokens > rows:
         more = found.tokens - rows + ((job.extra_vocab or 0) if model.tensors else 0)
+        has_padding = model.native is not None and model.vocab_rows >= found.tokens
+        as_they_are = (
+            f" The rows after those are padding. If the run trained them with this tokenizer, or they may stay "
+            f"untrained, give --set vocab_size={found.tokens}."
+        )
         ledger.refuse(
             f"--tokenizer {job.tokenizer} has {found.tokens:,} tokens, and the embedding has rows for {rows:,}. "
             f"Give the model's own tokenizer, or make room: --extra-vocab {more} does so on the way to Megatron, "
-            "and `resize_token_embeddings()` in transformers."
+            f"and `resize_token_embeddings()` in transformers.{as_they_are if has_padding else ''}"
         )
     elif type(rows) is not int or not found.is_exact:
         ledger.notes.append("Whether the embedding has a row for each token of --tokenizer could not be checked.")
