@@ -15,6 +15,8 @@ NAME = "streamconv.json"
 VERSIONS, LATEST = "streamconv-versions.json", "latest"
 VERSION_NAME = re.compile(r"v\d+|iter_(\d+)(-\d+)?")
 VERSION = 1
+# Scripts and logs. They shape no output unless they travel, so one that appears in a source makes no other job.
+BYSTANDERS = (".py", ".pyc", ".ipynb", ".sh", ".md", ".log", ".out", ".err")
 
 
 class TensorRecord(Struct, frozen=True, gc=False):
@@ -56,9 +58,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def is_of_same_job(self, other: "Manifest") -> bool:
         """Whether `other` has this job and source.
 
-        Another release may have consulted fewer side files. Its output's bytes are derived again in any case.
+        Another release may have consulted fewer side files, or counted scripts and logs. Its output's bytes are derived
+        again in any case.
         """
-        if self.streamconv_version != other.streamconv_version and set(self.source_files) <= set(other.source_files):
+        counted = {file.url for file in other.source_files}
+        files = {file for file in self.source_files if file.url in counted or not file.url.endswith(BYSTANDERS)}
+        if self.streamconv_version != other.streamconv_version and files <= set(other.source_files):
             return replace(self, source_files=other.source_files).identity == other.identity
         return self.identity == other.identity
 
