@@ -9,6 +9,7 @@ from msgspec import Struct
 from streamconv.containers.damage import LARGEST_HEADER
 from streamconv.errors import RefusedError
 from streamconv.job import Job
+from streamconv.manifest import BYSTANDERS
 from streamconv.storage import File, Folder
 
 CONFIG = "config.json"
@@ -41,12 +42,13 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     beside: dict[str, File] = {}  # the config, tokenizer and remote code that travel, by their paths in the output
     copies: dict[str, File] = {}  # what --copy matches
     tokenizers: tuple[Tokenizer, ...] = ()  # the first is the one that travels
-    consulted: tuple[File, ...] = ()  # all that `beside` was chosen from
+    consulted: tuple[File, ...] = ()  # the files besides code that `beside` was chosen from
 
     @property
     def identity(self) -> tuple[File, ...]:
         """The files that decide the output's bytes."""
-        files = (*self.files.values(), *self.consulted, *self.beside.values(), *self.copies.values())
+        own = [file for path, file in self.files.items() if not (self.is_run and path.endswith(BYSTANDERS))]
+        files = (*own, *self.consulted, *self.beside.values(), *self.copies.values())
         return tuple(dict.fromkeys(files))
 
     @property

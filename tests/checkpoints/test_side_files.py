@@ -381,3 +381,33 @@ def test_a_file_that_would_travel_can_be_dropped_by_its_name(source, out):
     result = streamconv.convert(source, out, to="hf", drop=["secret_config.json", "*norm*"])
     assert "secret_config.json" in result.summary.left_files and "secret_config.json" not in contents(out)
     assert "normalizer.json" in contents(out)
+
+
+@pytest.mark.parametrize(
+    "path", ["plot.py", "iter_0000010/plot.py", "iter_0000010/eval/run.sh", "iter_0000010/eval.log"]
+)
+def test_a_script_that_appears_beside_a_run_leaves_its_job_up_to_date(path, tmp_path, out):
+    streamconv.convert(run := save_run(tmp_path / "run"), out, to="hf")
+    assert streamconv.convert(add(run, path), out, to="hf").status == "up-to-date"
+    assert streamconv.verify(out, source=run).ok
+
+
+def test_only_the_code_that_travels_makes_another_job(source, tmp_path, out):
+    edit_config(source, auto_map={"AutoModel": "modeling_x.X"})
+    (source / "modeling_x.py").write_text("from . import later")
+    options = {"to": "hf", "tokenizer": save_tokenizer(tmp_path / "given"), "overwrite": True}
+    streamconv.convert(source, out, **options)
+    add(options["tokenizer"], "train.py")
+    assert streamconv.convert(add(source, "train.py"), out, **options).status == "up-to-date"
+    assert streamconv.convert(add(source, "later.py"), out, **options).status == "converted"
+    (source / "later.py").write_text("changed = True")
+    streamconv.convert(source, out, **options)
+    assert (out / "later.py").read_text() == "changed = True"
+
+
+def test_an_output_of_a_release_that_counted_scripts_is_up_to_date(tmp_path, out):
+    streamconv.convert(run := add(save_run(tmp_path / "run"), "iter_0000010/plot.py"), out, to="hf")
+    files = manifest_of(out)["source_files"]
+    script = files[0] | {"url": str(run / "iter_0000010/plot.py")}
+    edit_json(out / "streamconv.json", streamconv_version="0.1.0", source_files=[*files, script])
+    assert streamconv.convert(run, out, to="hf").status == "up-to-date"

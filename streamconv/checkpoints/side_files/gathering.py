@@ -44,7 +44,7 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     beside = {name: file for folder in of_model for name, file in folder.files.items() if is_of_model(name)} | config
     beside |= tokenizers[0].files if tokenizers else {}
     consulted = tuple(file for files in found.values() for file in files.values())
-    if any(file.url.endswith(".py") for file in consulted):
+    if any(name.endswith(".py") for folder in (*own, *described, *given) for name in folder.files):
         from streamconv.checkpoints.side_files import remote_code
 
         beside |= remote_code.named_in(beside, of_model[::-1], tokenizers[0].folder if tokenizers else None)

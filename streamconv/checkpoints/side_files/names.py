@@ -37,11 +37,11 @@ def is_of_model(name: str) -> bool:
 
 
 def companions_in(folder: Folder) -> dict[str, File]:
-    """The files that may travel, or that say which do."""
+    """The files that may travel, or that say which do. Code travels only where a config names it."""
     files = {
         name: file
         for name, file in folder.files.items()
-        if is_of_tokenizer(name) or is_of_model(name) or name.endswith((".py", ADAPTER_CONFIG))
+        if is_of_tokenizer(name) or is_of_model(name) or name.endswith(ADAPTER_CONFIG)
     }
     if TEMPLATES in folder.folders:
         files |= {f"{TEMPLATES}/{name}": file for name, file in folder.child(TEMPLATES).files.items()}
