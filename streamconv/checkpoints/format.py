@@ -18,12 +18,13 @@ class Needs(Struct, frozen=True, kw_only=True):
     """What a target asks of a reader. That is all that a reader knows of it.
 
     Tensors go by role, or may keep their Hugging Face names, quantised too. "shown" is for `inspect` and `diff`: by
-    role where that can be, and else by name. `training_state` is Megatron's.
+    role where that can be, and else by name. `training_state` and `pinned_args` are Megatron's.
     """
 
     target: str = ""  # for messages
     tensors: Literal["by role", "by name", "shown"] = "by role"
     training_state: Literal["carried", "refused", "left", "compared"] = "left"
+    pinned_args: Literal["refused", "compared"] = "refused"
 
     @property
     def keeps_args(self) -> bool:
