@@ -1,5 +1,6 @@
 """`diff` compares settings and training state as well as weights."""
 
+import argparse
 import json
 import shutil
 import struct
@@ -8,8 +9,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+import yaml
 
 import streamconv
+from streamconv.checkpoints.megatron import pinned_args, trainer_args
 from tests.models import YARN, edit_config, tiny, weights
 from tests.runs import run, with_args
 
@@ -141,3 +144,72 @@ def test_what_only_one_side_has_is_named(tmp_path):
     assert "auto_map" in note
     capped = with_args(tmp_path / "run", "mixtral", moe_expert_capacity_factor=0.5)
     assert "moe_expert_capacity_factor" in streamconv.diff(capped, tiny("mixtral").path).notes[0]
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_pinned_args_are_compared(is_described, tmp_path):
+    options = {"hf_config": tiny("llama").path} if is_described else {}
+    a = with_args(tmp_path / "a", "llama", softmax_scale=0.5)
+    twin, b = (with_args(tmp_path / str(n), "llama", {"tp": 2}, softmax_scale=n) for n in (0.5, 0.25))
+    assert streamconv.diff(a, twin, **options).same
+    for other, value in (b, 0.25), (tiny("llama").path, "none"):
+        found = streamconv.diff(a, other, **options)
+        assert (found.same, found.tensors, found.compared) == (False, (), 39)
+        assert found.settings == (f"softmax_scale: 0.5 against {value}",)
+    assert streamconv.diff(a, b, ignore_setting="softmax_scale", **options).same
+
+
+def test_no_pinned_arg_is_refused_or_overlooked(tmp_path):
+    plain = with_args(tmp_path / "plain", "llama")
+    for key, harmless in (pinned_args.ONLY | trainer_args.ONLY).items():
+        value = {bool: not harmless, int: 2, list: ["x"], dict: {"softmax_scale": 2}}.get(type(harmless), "M*M-")
+        found = streamconv.diff(plain, with_args(tmp_path / key, "llama", **{key: value}))
+        assert found.settings and not found.tensors, key
+
+
+def test_a_pinned_arg_differs_from_a_model_that_has_no_config(tmp_path):
+    ((bare := tiny("llama").copy(tmp_path / "bare")) / "config.json").unlink()
+    found = streamconv.diff(with_args(tmp_path / "run", "llama", softmax_scale=0.5), bare)
+    assert (found.tensors, found.settings) == ((), ("softmax_scale: 0.5 against none",))
+
+
+def test_a_pinned_arg_that_holds_an_object_is_never_the_same(tmp_path):
+    a, b = (with_args(tmp_path / str(n), "llama", wide_residual=argparse.Namespace(gain=n)) for n in (1, 2))
+    assert "wide_residual" in streamconv.diff(a, b).settings[0]
+
+
+def test_code_that_a_run_config_names_is_compared_with_its_arguments(tmp_path):
+    for alpha in 1, 2:
+        streamconv.convert(tiny("llama").path, tmp_path / str(alpha), to="megatron-bridge")
+        (path,) = (tmp_path / str(alpha)).rglob("run_config.yaml")
+        path.write_text(
+            yaml.safe_dump(yaml.safe_load(path.read_text()) | {"peft": {"_target_": "x.LoRA", "alpha": alpha}})
+        )
+    assert streamconv.diff(tmp_path / "1", tmp_path / "1").same
+    assert streamconv.diff(tmp_path / "1", tmp_path / "2").settings == ("peft.alpha: 1 against 2",)
+
+
+def with_sinks(folder, value, **args):
+    """A run with a pinned arg that adds a tensor."""
+    run = with_args(folder, "llama", softmax_type="learnable", **args)
+    state = torch.load(path := run / "release/mp_rank_00/model_optim_rng.pt", weights_only=False)
+    state["model"]["decoder.layers.0.self_attention.core_attention.softmax_offset"] = torch.full((4,), value)
+    torch.save(state, path)
+    return run
+
+
+def test_runs_whose_pinned_arg_adds_tensors_are_compared_as_they_are_stored(tmp_path):
+    a = with_sinks(tmp_path / "a", 1.0)
+    found = streamconv.diff(a, with_sinks(tmp_path / "twin", 1.0, lr=0.5))
+    assert found.same and found.compared and "as they are stored" in " ".join(found.notes)
+    found = streamconv.diff(a, with_sinks(tmp_path / "b", 2.0, rotary_base=7))
+    assert [tensor.largest for tensor in found.tensors] == [1.0] and "rotary_base" in found.settings[0]
+    for other in with_args(tmp_path / "plain", "llama"), tiny("llama").path:
+        found = streamconv.diff(other, a)
+        assert not found.same and found.settings == ("softmax_type: none against 'learnable'",)
+    assert "No tensors were compared" in " ".join(found.notes)
+
+
+def test_a_run_that_does_not_fit_its_args_is_refused_without_a_pinned_one(tmp_path):
+    with pytest.raises(streamconv.RefusedError, match="Shapes disagree"):
+        streamconv.diff(with_args(tmp_path / "a", "llama", ffn_hidden_size=8), with_sinks(tmp_path / "b", 1.0))

@@ -9,15 +9,18 @@ from streamconv.checkpoints.catalogue import FORMATS, locate
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.format import SHOWN, Needs
 from streamconv.checkpoints.hf import BY_NAME
+from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.roles import POSITION_PADDING
 from streamconv.planning.planner import read
-from streamconv.planning.setting_differences import setting_differences
+from streamconv.planning.setting_differences import differing_keys, setting_differences
 from streamconv.plans import Check, Plan
 from streamconv.tensors import Tensor
 from streamconv.transforms.vocabulary import with_vocab_rows
+
+COMPARED = replace(SHOWN, pinned_args="compared")
 
 
 class Comparison(Struct, frozen=True):
@@ -41,13 +44,26 @@ class _Side(Struct, frozen=True):
 
 def compare(first: Job, second: Job) -> Comparison:
     first, second = _for_side(first), _for_side(second)
-    a, b = _read(first, SHOWN), _read(second, SHOWN)
-    needs, notes = SHOWN, _uncompared_state(a.model, b.model, first)
+    a, b = _read_unless_pinned(first), _read_unless_pinned(second)
+    if a is None or b is None:
+        return _compare_as_stored(first, second)
+    needs, notes = COMPARED, _uncompared_state(a.model, b.model, first)
     if a.model.has_training_state and not notes:
-        needs = replace(SHOWN, training_state="compared")
+        needs = replace(COMPARED, training_state="compared")
         a, b = _read(first, needs), _read(second, needs)
     if bool(a.model.tensors) != bool(b.model.tensors):  # one has no roles, so both go by their Hugging Face names
         a, b = _by_name(a, needs), _by_name(b, needs)
+    settings, remarks = setting_differences(a.model, b.model, first)
+    ours, theirs = _numbers(a.model), _numbers(b.model)
+    settings += [
+        f"{key}: {ours.get(key)!r:.120} against {theirs.get(key)!r:.120}"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    ]
+    return _comparison(a, b, settings, [*notes, *remarks, *_caveats(a.model, b.model)])
+
+
+def _comparison(a: _Side, b: _Side, settings: list[str], notes: list[str]) -> Comparison:
     left, right = _tensors(a.model), _tensors(b.model)
     mismatches = {
         name: f"only in {'A' if name in left else 'B'}" for name in left | right if (name in left) != (name in right)
@@ -56,17 +72,44 @@ def compare(first: Job, second: Job) -> Comparison:
         if left[name].shape != right[name].shape:
             mismatches[name] = f"shape {list(left[name].shape)} against {list(right[name].shape)}"
     names = tuple(name for name in left if name not in mismatches)
-    settings, remarks = setting_differences(a.model, b.model, first)
-    ours, theirs = _numbers(a.model), _numbers(b.model)
-    settings += [
-        f"{key}: {ours.get(key)!r:.120} against {theirs.get(key)!r:.120}"
-        for key in ours | theirs
-        if ours.get(key) != theirs.get(key)
-    ]
     checks = (*(Check(left[name], right[name], name) for name in names), *a.checks, *b.checks)
-    return Comparison(
-        Plan((), checks), names, mismatches, tuple(settings), (*notes, *remarks, *_caveats(a.model, b.model))
-    )
+    return Comparison(Plan((), checks), names, mismatches, tuple(settings), tuple(notes))
+
+
+def _read_unless_pinned(job: Job) -> _Side | None:
+    """Reads one side. None for a run whose model is not understood, where a pinned arg may be the cause."""
+    try:
+        return _read(job, COMPARED)
+    except RefusedError:
+        if not _as_stored(job)[1]:
+            raise
+    return None
+
+
+def _as_stored(job: Job) -> tuple[Model | None, dict[str, Any]]:
+    """A run as it is stored, and its pinned args. Any other source has neither."""
+    checkpoint, ledger = locate(job), Ledger(ignore_setting=job.ignore_setting)
+    if not checkpoint.is_run:
+        return None, {}
+    from streamconv.checkpoints.megatron import comparing
+
+    with ledger.gathering():
+        found = comparing.as_stored(checkpoint, job, ledger)
+    ledger.stop_if_refused()
+    return found
+
+
+def _compare_as_stored(first: Job, second: Job) -> Comparison:
+    """Compares what needs no model: two runs' stored tensors and args, or else just the pinned args of the one run."""
+    (a, a_pinned), (b, b_pinned) = _as_stored(first), _as_stored(second)
+    why = f"The model of a run with {some(list(a_pinned | b_pinned))} is not understood."
+    if a is None or b is None:
+        note = f"{why} No tensors were compared, and no other settings."
+        return Comparison(Plan((), ()), (), {}, tuple(differing_keys(a_pinned, b_pinned)), (note,))
+    notes = [f"{why} Tensors and args were compared as they are stored, so another format or layout differs too."]
+    if a.has_training_state or b.has_training_state:
+        notes.append("The training state was not compared.")
+    return _comparison(_Side(first, a, []), _Side(second, b, []), differing_keys(a.unknown, b.unknown), notes)
 
 
 def _for_side(job: Job) -> Job:

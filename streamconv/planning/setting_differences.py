@@ -23,15 +23,18 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
     left, right = _keys(a.config or {}), _keys(b.config or {})
     ignored = IgnoredSettings(job.ignore_setting)
     if not (ours and theirs):
+        of_runs = differing_keys(a.unknown if a.native else {}, b.unknown if b.native else {})
         if bare := [side for side, model in (("A", a), ("B", b)) if model.config is None]:
-            return [], [f"{side} has no {CONFIG}, so no settings were compared." for side in bare]
+            other = "other " if of_runs else ""
+            return of_runs, [f"{side} has no {CONFIG}, so no {other}settings were compared." for side in bare]
         # A null may switch off what is on by default.
         left, right = _keys(a.config or {}, with_nulls=True), _keys(b.config or {}, with_nulls=True)
-        return [line for key, line in _differing(left, right).items() if not ignored.covers(key, None)], []
+        found = [line for key, line in _differing(left, right).items() if not ignored.covers(key, None)]
+        return found + of_runs, []
     found = _differing_fields(ours.architecture, theirs.architecture)
-    found += _differing(_keys(ours.unknown), _keys(theirs.unknown)).values()
+    found += differing_keys(ours.unknown, theirs.unknown)
     notes = []
-    if vouched := [line for line in _differing(_keys(a.vouched), _keys(b.vouched)).values() if line not in found]:
+    if vouched := [line for line in differing_keys(a.vouched, b.vouched) if line not in found]:
         if a.native and b.native:
             found += vouched
         else:
@@ -44,6 +47,10 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
             f"The configs also differ in {', '.join(others)}, which transformers' model does not compute with."
         )
     return found, notes
+
+
+def differing_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    return list(_differing(_keys(a), _keys(b)).values())
 
 
 def _mapped_keys(model: Model, job: Job) -> set[str]:

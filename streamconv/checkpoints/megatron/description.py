@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
@@ -75,9 +76,13 @@ def described(
     tokens = vocabulary.of_run(args, _stated_vocab(hf, job), vocab_rows, checkpoint, job, needs, ledger)
     by_tensors = {"vocab_size": tokens.size} | score_heads.args_for(output_layer, args, hf.architecture, job, ledger)
     spelt = {where: opaque | _completed(given, hf.architecture, where) | by_tensors for where, given in spelt.items()}
-    readings, unknown_args = _read_each(spelt, job, ledger)
+    readings, unknown_args = _read_each(spelt, job, needs, ledger)
     fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
     doubtful = configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
+    if needs.pinned_args == "compared":
+        from streamconv.checkpoints.megatron import comparing
+
+        doubtful |= comparing.pinned(spelt, checkpoint, job, ledger)
 
     first, as_saved = next(iter(readings.items()))
     source = dialect_for(as_saved)
@@ -147,12 +152,15 @@ def _stated_vocab(hf: _Configured, job: Job) -> int | None:
     return stated if type(stated) is int else None
 
 
-def _read_each(spelt: dict[str, Args], job: Job, ledger: Ledger) -> tuple[dict[str, Architecture], Args]:
+def _read_each(spelt: dict[str, Args], job: Job, needs: Needs, ledger: Ledger) -> tuple[dict[str, Architecture], Args]:
     """The architecture that each description gives, and their args that are in no class."""
     readings: dict[str, Architecture] = {}
     unknown: Args = {}
     for where, given in spelt.items():
-        reading = dialect_of(given, family_choice.own_kinds(job)).account_for(given, where, ledger.ignored)
+        dialect = dialect_of(given, family_choice.own_kinds(job))
+        if needs.pinned_args == "compared":
+            dialect = replace(dialect, only={}, inert={*dialect.inert, *dialect.only})
+        reading = dialect.account_for(given, where, ledger.ignored)
         readings[where] = reading.architecture
         unknown |= reading.unknown
     return readings, unknown
