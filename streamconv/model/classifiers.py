@@ -22,6 +22,26 @@ def scored_in(arch: Architecture) -> Scored:
     return scored
 
 
+def scored_by_config(config: Config) -> Scored:
+    listed = config.get("architectures")
+    return scored_by(listed[0]) if isinstance(listed, list) and listed else ""
+
+
+def label_count(config: Config) -> object:
+    names = config.get("id2label")
+    return config.get("num_labels") or (len(names) if isinstance(names, dict) else DEFAULT_LABELS)
+
+
+def label_names(config: Config, count: object) -> dict[str, Any]:
+    """The keys that name this many labels. Empty if the config has another number, or transformers' placeholders."""
+    names = config.get("id2label")
+    if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))) or len(names) != count:
+        return {}
+    if all(name == f"LABEL_{number}" for number, name in names.items()):
+        return {}
+    return {"id2label": names, "label2id": {str(name): int(number) for number, name in names.items()}}
+
+
 def spelt(classes: Mapping[Scored, str], has_bias_key: bool, tied: Setting) -> Settings:
     """The settings of the scores in a family that has these classes. `tied` is its setting for a language model."""
 

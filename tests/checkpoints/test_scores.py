@@ -212,3 +212,98 @@ def test_a_value_head_under_the_name_of_a_language_models_is_renamed(name, tmp_p
 def test_labels_that_disagree_in_a_config_are_refused(tmp_path, refused):
     edit_config(source := classifier(tmp_path / "source", "llama", "sequence", 3), num_labels=2)
     assert "id2label has 3 labels" in refused(source, "--to", "megatron")
+
+
+def critic(folder, name="llama", **more):
+    """A language model's config and names, with a head of one row."""
+    source = tiny(name).copy(folder)
+    head = {"lm_head.weight": torch.linspace(-1, 1, transformers.AutoConfig.from_pretrained(source).hidden_size)[None]}
+    edit_weights(source, lambda tensors: tensors | head | {f"lm_head.{key}": value for key, value in more.items()})
+    return source
+
+
+@pytest.mark.parametrize("options", [{}, {"hf_class": "LlamaForSequenceClassification"}])
+@pytest.mark.parametrize("shard_size", [None, "20KB"])
+def test_config_only_describes_a_critic_as_the_whole_conversion_does(options, shard_size, tmp_path, out):
+    source = critic(tmp_path / "source")
+    if shard_size:
+        edit_config(source, model_type="ours")
+        streamconv.convert(source, source := tmp_path / "shards", to="hf", max_shard_size=shard_size)
+        edit_config(source, model_type="llama")
+    streamconv.convert(source, tmp_path / "whole", to="hf", **options)
+    streamconv.convert(source, out, to="hf", config_only=True, **options)
+    assert (
+        config_of(out) == config_of(tmp_path / "whole") and transformers.AutoConfig.from_pretrained(out).num_labels == 1
+    )
+
+
+def test_config_only_needs_no_readable_weights(tmp_path):
+    (path := critic(tmp_path / "source") / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    streamconv.convert(path.parent, tmp_path / "pointer", to="hf", config_only=True)
+    path.unlink()
+    streamconv.convert(path.parent, tmp_path / "none", to="hf", config_only=True)
+    assert config_of(tmp_path / "pointer") == config_of(tmp_path / "none") == config_of(path.parent)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama3", "gpt2"])
+def test_hf_class_makes_a_value_head_score_the_whole_text(name, tmp_path, out):
+    source = critic(tmp_path / "source", name)
+    hf_class = FAMILIES[config_of(source)["model_type"]].classifier_classes["sequence"]
+    streamconv.convert(source, out, to="hf", hf_class=hf_class)
+    with torch.no_grad():
+        hidden = transformers.AutoModel.from_pretrained(tiny(name).path)(torch.from_numpy(IDS)).last_hidden_state
+    assert gap(out, "sequence", (hidden @ weights(source)["lm_head.weight"].T).numpy()) < 1e-4
+
+
+def test_hf_class_turns_one_classifier_in_safetensors_into_the_other(tmp_path, out):
+    source = classifier(tmp_path / "source", "llama", "sequence", 3)
+    streamconv.convert(source, tokens := tmp_path / "tokens", to="hf", hf_class="LlamaForTokenClassification")
+    with torch.no_grad():
+        scores = AUTO["token"].from_pretrained(tokens)(torch.from_numpy(IDS)).logits.numpy()
+    streamconv.convert(tokens, out, to="hf", hf_class="LlamaForSequenceClassification")
+    assert gap(tokens, "token", scores) < 1e-4 and gap(out, "sequence", scores) < 1e-4
+    assert config_of(out)["id2label"] == config_of(source)["id2label"]
+
+
+def test_a_class_that_does_not_fit_a_value_head_is_refused(tmp_path, out, refused):
+    source, sequence = critic(tmp_path / "source", bias=torch.ones(1)), "LlamaForSequenceClassification"
+    assert "Choose LlamaFor" in refused(source, "--to", "hf", "--hf-class", "LlamaForCausalLM")
+    assert "Choose LlamaFor" in refused(source, "--to", "hf", "--hf-class", "Qwen2ForTokenClassification")
+    assert "--drop lm_head.bias" in refused(source, "--to", "hf", "--hf-class", sequence)
+    assert "Leave it out" in refused(tiny("llama").path, "--to", "hf", "--hf-class", sequence)
+    streamconv.convert(source, out, to="hf", hf_class=sequence, drop="lm_head.bias")
+    assert not any(AUTO["sequence"].from_pretrained(out, output_loading_info=True)[1].values())
+
+
+def named(folder, *labels):
+    ids = {label: n for n, label in enumerate(labels)}
+    edit_config(folder, id2label={str(n): label for label, n in ids.items()}, label2id=ids)
+    return folder
+
+
+def labels_of(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    assert config.label2id == {label: n for n, label in config.id2label.items()}
+    return list(config.id2label.values())
+
+
+@pytest.mark.parametrize("form", ["hf", "megatron"])
+def test_a_classifier_keeps_its_labels_under_the_config_of_its_base_model(form, tmp_path, out):
+    source = named(classifier(tmp_path / "source", "qwen2", "sequence", 2), "bad", "good")
+    edit_config(source, problem_type="multi_label_classification")
+    streamconv.convert(source, run := tmp_path / "run", to=form)
+    streamconv.convert(run, out, to="hf", hf_config=tiny("qwen2").path)
+    assert labels_of(out) == ["bad", "good"] and config_of(out)["problem_type"] == "multi_label_classification"
+    assert config_of(out)["architectures"] == ["Qwen2ForSequenceClassification"]
+    assert_same_weights(source, out)
+    other = named(shutil.copytree(source, tmp_path / "other"), "no", "yes")
+    streamconv.convert(run, tmp_path / "renamed", to="hf", hf_config=other)
+    assert labels_of(tmp_path / "renamed") == ["no", "yes"]
+
+
+def test_the_labels_of_hf_config_stay_where_it_becomes_a_classifiers(swift_run, tmp_path, out):
+    streamconv.convert(swift_run[1], out, to="hf", hf_config=named(tiny("qwen2").copy(tmp_path / "c"), "bad", "good"))
+    assert labels_of(out) == ["bad", "good"]
+    config = named(tiny("llama").copy(tmp_path / "one"), "reward")
+    streamconv.convert(critic(tmp_path / "critic"), tmp_path / "value", to="hf", hf_config=config)
+    assert labels_of(tmp_path / "value") == ["reward"]

@@ -1,6 +1,7 @@
 """From tensors under Hugging Face names to a Model: by role, or as they are named."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.classifiers import scored_by
 from streamconv.model.family import Family
+from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
 from streamconv.model.settings import Config, Reading
@@ -41,10 +43,9 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
-    if family and config and _has_value_head(config, family, ledger):
-        from streamconv.checkpoints.hf import value_heads
-
-        config = value_heads.as_scores(config, family, ledger)
+    if config:
+        scored = _for_stored_head(config, family, checkpoint, job, ledger) if family else config
+        config = companions.with_label_names(scored, config, checkpoint, job, ledger)
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
@@ -85,9 +86,27 @@ def _refuse_peft(family: Family | None, needs: Needs, ledger: Ledger) -> None:
         ledger.refuse(problem)
 
 
-def _has_value_head(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
-    head = ledger.inventory.unclaimed.get(f"{family.head}.weight")
-    return head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
+def _for_stored_head(
+    config: dict[str, Any], family: Family, checkpoint: Checkpoint, job: Job, ledger: Ledger
+) -> dict[str, Any]:
+    """The config, which becomes a classifier's if the tensors have scores that it does not describe."""
+    inventory = _headers(checkpoint, family, job) if job.config_only and checkpoint.format == "hf" else ledger.inventory
+    head = inventory.unclaimed.get(f"{family.head}.weight")
+    is_value_head = head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
+    if not (is_value_head or (head is None and (job.hf_class or job.hf_config))):
+        return config
+    from streamconv.checkpoints.hf import value_heads
+
+    return value_heads.as_scores(config, family, inventory, checkpoint, job, ledger)
+
+
+def _headers(checkpoint: Checkpoint, family: Family, job: Job) -> Inventory:
+    """The tensors that can be found, for --config-only. It needs none, so a missing or damaged file is no problem."""
+    aside = Ledger(job.drop)
+    with suppress(RefusedError, PermissionError):
+        tensors = shards.index(checkpoint, aside)
+        aside.inventory.enter(tensors, _unwrapper(tensors, family, aside))
+    return aside.inventory
 
 
 def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) -> Callable[[str], str] | None:

@@ -1,38 +1,79 @@
-"""A critic's head under the name of a language model's, as Megatron-Bridge exports it for verl."""
+"""Scores that a config does not describe.
+
+Megatron-Bridge exports verl's critics with the head under a language model's name, and a job may ask for another class.
+"""
 
 from typing import Any
 
-from streamconv.checkpoints.checkpoint import CONFIG
+from streamconv.checkpoints import companions
+from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.errors import RefusedError
-from streamconv.model.classifiers import BIAS_KEY, Scored, scored_by
+from streamconv.job import Job
+from streamconv.model.classifiers import BIAS_KEY, Scored, scored_by, scored_by_config
 from streamconv.model.family import Family
+from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
 
 
-def as_scores(config: dict[str, Any], family: Family, ledger: Ledger) -> dict[str, Any]:
-    """Gives a head of one row the name that its classifier has for it, and returns that classifier's config."""
-    inventory, listed = ledger.inventory, config.get("architectures")
-    scored: Scored = scored_by(listed[0] if isinstance(listed, list) and listed else "") or "token"
-    module, head = family.classifiers.get(scored), f"{family.head}.weight"
-    has_bias = f"{family.head}.bias" in inventory.unclaimed
-    can_lack_bias = scored == "sequence" or family.has_score_bias_key
-    if (
-        not module
-        or f"{module}.weight" in inventory.unclaimed
-        or not (scored == "token" if has_bias else can_lack_bias)
-    ):
-        raise RefusedError(
-            f"{head} has one row, so this is a critic, and it fits no class of {family.model_type}. "
-            "Convert the Megatron checkpoint that it was exported from, --to megatron-dist."
-        )
-    for param in ("weight", "bias") if has_bias else ("weight",):
-        inventory.rename(f"{family.head}.{param}", f"{module}.{param}")
-    name = family.classifier_classes[scored]
+def as_scores(
+    config: dict[str, Any], family: Family, inventory: Inventory, checkpoint: Checkpoint, job: Job, ledger: Ledger
+) -> dict[str, Any]:
+    """Gives the stored scores the name that their classifier has for them, and returns that classifier's config.
+
+    `inventory` has a language model's head of one row, or none. Without scores, the config stays as it is.
+    """
+    modules = (family.head, *family.classifiers.values())
+    stored = next((module for module in modules if f"{module}.weight" in inventory.unclaimed), None)
+    if stored is None or len(shape := inventory.unclaimed[f"{stored}.weight"].shape) != 2:
+        return config
+    scored = _chosen(config, family, checkpoint, job)
+    if stored != family.head and scored in ("", scored_by_config(config)):
+        return config
+    scored, labels, has_bias = scored or "token", shape[0], f"{stored}.bias" in inventory.unclaimed
+    _require_place(stored, scored, family, inventory)
+    module, name = family.classifiers[scored], family.classifier_classes[scored]
+    if module != stored:
+        for param in ("weight", "bias") if has_bias else ("weight",):
+            inventory.rename(f"{stored}.{param}", f"{module}.{param}")
     ledger.notes.append(
-        f"{head} has one row, so this is a critic or a reward model. It is read as {module}.weight, and {CONFIG} "
-        f"now describes a {name}."
+        f"{stored}.weight has {'one row' if labels == 1 else f'{labels:,} rows'}, so this is a critic or a reward "
+        f"model. It is read as {module}.weight, and {CONFIG} now describes a {name}."
     )
-    changes: dict[str, Any] = {"architectures": [name], "num_labels": 1}
+    changes: dict[str, Any] = {"architectures": [name], "num_labels": labels}
     if scored == "token" and family.has_score_bias_key:
         changes[BIAS_KEY] = has_bias
-    return {key: value for key, value in config.items() if key not in ("id2label", "label2id")} | changes
+    if not isinstance(names := config.get("id2label"), dict) or len(names) != labels:
+        config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
+    return config | changes
+
+
+def _chosen(config: dict[str, Any], family: Family, checkpoint: Checkpoint, job: Job) -> Scored:
+    """What gets the scores: by --hf-class, else by the config, else by the one that --hf-config replaces."""
+    if job.hf_class:
+        classes = family.classifier_classes.values()
+        if classes and family.class_named(job.hf_class) not in classes:
+            raise RefusedError(f"--hf-class {job.hf_class} does not fit this model. Choose {' or '.join(classes)}.")
+        return scored_by(job.hf_class)
+    own = {} if "architectures" in job.set else companions.replaced_config(checkpoint)
+    return scored_by_config(config) or scored_by_config(own)
+
+
+def _require_place(stored: str, scored: Scored, family: Family, inventory: Inventory) -> None:
+    """Refuses scores that the chosen class cannot hold, with the ways to a class that can."""
+    module, has_bias = family.classifiers.get(scored), f"{stored}.bias" in inventory.unclaimed
+    if module != stored and f"{module}.weight" in inventory.unclaimed:
+        raise RefusedError(f"The source has two heads, {stored} and {module}. Name one with --drop 'NAME.*'.")
+    holders = ("token",) if has_bias else ("sequence", "token") if family.has_score_bias_key else ("sequence",)
+    if module and scored in holders:
+        return
+    ways = [f"Give --hf-class {name}." for kind, name in family.classifier_classes.items() if kind in holders]
+    if has_bias and "sequence" in family.classifiers:
+        sequence = family.classifier_classes["sequence"]
+        ways.append(
+            f"To do without the bias, which shifts each score, give --hf-class {sequence} --drop {stored}.bias."
+        )
+    raise RefusedError(
+        f"{stored} gives scores {'with' if has_bias else 'without'} a bias, and no class of {family.model_type} has "
+        f"those for each {scored}. "
+        + (" ".join(ways) or "Convert the Megatron checkpoint that it was exported from, --to megatron-dist.")
+    )

@@ -12,7 +12,7 @@ from streamconv.containers import safetensors
 from streamconv.containers.documents import json_bytes
 from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.classifiers import scored_in
+from streamconv.model.classifiers import scored_by_config, scored_in
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, with_dtype
 from streamconv.model.rules import bind, state_dict
@@ -30,7 +30,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 def write(model: Model, job: Job, ledger: Ledger) -> Written:
     config: dict[str, Any] | None
     if not model.tensors:
-        if job.hf_class:
+        if job.hf_class and not _is_classifier_named(model.config, job.hf_class):
             raise RefusedError(
                 "--hf-class means nothing here: the tensors of this source keep their names. Leave it out."
             )
@@ -48,6 +48,11 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     files = [*shards, *companions.output_files(model, config)]
     entry = CONFIG if config is not None else shards[-1].path
     return Written(files, entry, {"shards": sum(file.path != INDEX for file in shards)})
+
+
+def _is_classifier_named(config: dict[str, Any] | None, name: str) -> bool:
+    """Whether the config is that of this classifier, as the reader makes it where the tensors allow."""
+    return config is not None and bool(scored_by_config(config)) and config["architectures"][0].lower() == name.lower()
 
 
 def shard_files(

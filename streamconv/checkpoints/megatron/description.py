@@ -97,6 +97,8 @@ def described(
         trainer_spellings.require_flags_for_rope(args, arch, source)
     _require_one_save(arch, readings, source, ledger)
     config = _agreeing_config(hf, arch, source, first, job, ledger)
+    if config and hf.config:
+        config = companions.with_label_names(config, hf.config, checkpoint, job, ledger)
     if not knows_length and needs.translates_args:
         _note_guessed_length(arch, ledger)
     return Description(
