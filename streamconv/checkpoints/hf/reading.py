@@ -1,6 +1,7 @@
 """From tensors under Hugging Face names to a Model: by role, or as they are named."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,8 +15,10 @@ from streamconv.job import Job
 from streamconv.model.architecture import Architecture
 from streamconv.model.classifiers import scored_by
 from streamconv.model.family import Family
+from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, stand_ins
+from streamconv.model.settings import Config, Reading
 from streamconv.tensors import Tensor
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -40,19 +43,19 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
-    if family and config and _has_value_head(config, family, ledger):
-        from streamconv.checkpoints.hf import value_heads
-
-        config = value_heads.as_scores(config, family, ledger)
+    if config:
+        scored = _for_stored_head(config, family, checkpoint, job, ledger) if family else config
+        config = companions.with_label_names(scored, config, checkpoint, job, ledger)
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config and (needs_roles or _matches_family(config, given or {}, family, needs, ledger))):
+    if not (family and config):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
-    if needs.tensors == "by name":  # the config stays with the tensors, so none of its keys is lost
-        reading = family.dialect.account_for(completed, CONFIG, ledger.ignored)
-    else:
+    reading = None if needs_roles else _matching_reading(completed, given or {}, family, needs, ledger)
+    if not (needs_roles or reading):
+        return copying.unchecked(model, ledger)
+    if reading is None or needs.tensors == "shown":  # by name, the config stays with the tensors and loses no key
         reading = configs.accounted(completed, family, ledger, is_translated=needs_roles)
     arch, model = reading.architecture, replace(model, dialect=family.dialect, unknown=reading.unknown)
     if job.config_only:
@@ -83,9 +86,27 @@ def _refuse_peft(family: Family | None, needs: Needs, ledger: Ledger) -> None:
         ledger.refuse(problem)
 
 
-def _has_value_head(config: dict[str, Any], family: Family, ledger: Ledger) -> bool:
-    head = ledger.inventory.unclaimed.get(f"{family.head}.weight")
-    return head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
+def _for_stored_head(
+    config: dict[str, Any], family: Family, checkpoint: Checkpoint, job: Job, ledger: Ledger
+) -> dict[str, Any]:
+    """The config, which becomes a classifier's if the tensors have scores that it does not describe."""
+    inventory = _headers(checkpoint, family, job) if job.config_only and checkpoint.format == "hf" else ledger.inventory
+    head = inventory.unclaimed.get(f"{family.head}.weight")
+    is_value_head = head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
+    if not (is_value_head or (head is None and (job.hf_class or job.hf_config))):
+        return config
+    from streamconv.checkpoints.hf import value_heads
+
+    return value_heads.as_scores(config, family, inventory, checkpoint, job, ledger)
+
+
+def _headers(checkpoint: Checkpoint, family: Family, job: Job) -> Inventory:
+    """The tensors that can be found, for --config-only. It needs none, so a missing or damaged file is no problem."""
+    aside = Ledger(job.drop)
+    with suppress(RefusedError, PermissionError):
+        tensors = shards.index(checkpoint, aside)
+        aside.inventory.enter(tensors, _unwrapper(tensors, family, aside))
+    return aside.inventory
 
 
 def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) -> Callable[[str], str] | None:
@@ -116,28 +137,28 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
     return unwrap
 
 
-def _matches_family(
-    config: dict[str, Any], given: dict[str, Any], family: Family, needs: Needs, ledger: Ledger
-) -> bool:
-    """Whether the family describes this checkpoint.
+def _matching_reading(
+    config: Config, given: dict[str, Any], family: Family, needs: Needs, ledger: Ledger
+) -> Reading | None:
+    """What the config says, if the family describes this checkpoint.
 
-    False for another head, a quantised form or an exotic setting. Such a model is copied like one of no family, unless
+    None for another head, a quantised form or an exotic setting. Such a model is copied like one of no family, unless
     --set has brought that setting into the `given` config. A classifier is copied too, unless it is shown.
     """
     try:
-        family.dialect.account_for(
-            family.complete_config(config, ledger.inventory.stored_names), CONFIG, ledger.ignored
-        )
+        reading = family.dialect.account_for(config, CONFIG, ledger.ignored)
     except RefusedError as error:
         if needs.tensors == "shown":
             ledger.notes += error.problems
         else:
             without_set = _problems_of(given, family)
             ledger.problems += [problem for problem in error.problems if problem not in without_set]
-        return False
+        return None
     classes = config.get("architectures") or [family.architecture]
     own = family.class_named(classes[0]) if isinstance(classes, list) else None
-    return bool(own) and (needs.tensors == "shown" or not scored_by(own)) and not quantised.scheme(config, ledger)
+    if not own or (scored_by(own) and needs.tensors != "shown") or quantised.scheme(dict(config), ledger):
+        return None
+    return reading
 
 
 def _problems_of(config: dict[str, Any], family: Family) -> tuple[str, ...]:
