@@ -107,9 +107,64 @@ CONFIGS = {
         },
     ),
 }
+TOKENS = {"pad_token_id": 0}
+ROUTED = {key: DEEPSEEK[key] for key in ("n_routed_experts", "n_shared_experts", "num_experts_per_tok", "n_group")}
+ROUTED |= {"topk_group": 2, "moe_intermediate_size": 28, "num_nextn_predict_layers": 0, "routed_scaling_factor": 1.5}
+DELTA = DENSE | {
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_num_value_heads": 8,
+    "linear_value_head_dim": 10,
+    "linear_conv_kernel_dim": 3,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "partial_rotary_factor": 0.5,
+}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 32}
+INDEXED = DEEPSEEK | {"index_topk": 7, "index_head_dim": 16, "index_n_heads": 18}
+NEMOTRON = {key: value for key, value in DENSE.items() if key not in ("rms_norm_eps", "rope_theta")} | ROUTED
+NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 5, "chunk_size": 8}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 32, "n_shared_experts": 1}
+del NEMOTRON["num_hidden_layers"]
+NO_HEAD_DIM = {key: value for key, value in DENSE.items() if key != "head_dim"} | {"hidden_size": 64}
+# The families of release 0.2. Megatron builds most of them only from 0.21 on, and with Transformer Engine.
+NEWER = {
+    "glm4": ("glm4_moe", DENSE | ROUTED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True}),
+    "glm4-lite": ("glm4_moe_lite", DEEPSEEK | {"rope_scaling": None}),
+    "qwen3-next": ("qwen3_next", DELTA | SHARED_EXPERT),
+    "qwen3.5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED_EXPERT),
+    # Its experts are square, as the released ones are, so that only the logits show a missed transpose.
+    "gpt-oss": (
+        "gpt_oss",
+        DENSE | {"intermediate_size": 40, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    ),
+    "deepseek-v3.2": ("deepseek_v32", INDEXED),
+    "glm5": ("glm_moe_dsa", INDEXED | {"rope_scaling": None, "indexer_rope_interleave": True}),
+    "glm5-shared": (
+        "glm_moe_dsa",
+        INDEXED | {"rope_scaling": None, "indexer_rope_interleave": True, "indexer_types": ["full", "shared"] * 2},
+    ),
+    "nemotron": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*EM"}),
+    "nemotron-latent": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 20}),
+    "minimax": (
+        "minimax_m2",
+        DENSE | {"head_dim": 12, "rotary_dim": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "olmoe": ("olmoe", NO_HEAD_DIM | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 8}),
+    "phi3": ("phi3", NO_HEAD_DIM | TOKENS | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
+    "smollm3": ("smollm3", DENSE | TOKENS | {"no_rope_layer_interval": 2}),
+    "seed-oss": ("seed_oss", DENSE),
+    "ministral": (
+        "ministral",
+        DENSE | {"sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"] * 2},
+    ),
+    "deepseek-v2": ("deepseek_v2", DEEPSEEK | {"routed_scaling_factor": 1.5}),
+    "deepseek-v2-lite": ("deepseek_v2", DEEPSEEK | {"q_lora_rank": None}),
+}
 # Megatron takes no MPT, and tests of Megatron walk CONFIGS.
 MPT = {"vocab_size": 101, "d_model": 40, "n_layers": 3, "n_heads": 4, "max_seq_len": 64}
-ALL_CONFIGS = CONFIGS | {"mpt": ("mpt", MPT)}
+ALL_CONFIGS = CONFIGS | NEWER | {"mpt": ("mpt", MPT)}
 _scratch = tempfile.TemporaryDirectory(prefix="models")
 
 

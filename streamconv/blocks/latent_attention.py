@@ -15,7 +15,7 @@ from streamconv.model.settings import Config, Derived, Fields, Key
 SWITCH = "multi_latent_attention"
 PLAIN_QUERIES = "streamconv_plain_queries"
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: name for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
-ROPE_ARGS = ("rotary_base", "rope_type", *YARN_ARGS.values())
+ROPE_ARGS = ("rotary_base", "rotary_percent", "rope_type", *YARN_ARGS.values())
 # The latent norms of transformers, and of DeepSeek's and Kimi's remote code, have this whatever the config says.
 EPSILON_OF_TRANSFORMERS = 1e-6
 
@@ -49,7 +49,7 @@ def _read_rope(args: Config, fields: Fields) -> Rope:
         return yarn.from_args(_with_old_yarn_values(args), YARN_ARGS, theta)
     if factor > 1 and args.get("mscale_all_dim"):
         raise ValueError("mscale_all_dim scales the attention of a plain rope_type, which streamconv cannot carry")
-    return Rope(theta)
+    return Rope(theta, share=float(args.get("rotary_percent") or 1))
 
 
 def _write_rope(rope: Rope, arch: Architecture) -> Args:
@@ -59,6 +59,7 @@ def _write_rope(rope: Rope, arch: Architecture) -> Args:
         "rotary_scaling_factor": 1.0,
         "mscale_all_dim": 0.0,
     }
+    args |= {} if rope.share == 1 else {"rotary_percent": rope.share}
     return args | yarn.to_args(rope, YARN_ARGS) if rope.kind == "yarn" else args
 
 

@@ -27,10 +27,13 @@ class Mlp(Block, frozen=True):
         yield from mlp_rules("mlp", "mlp.linear_fc#", layout.tp)
 
 
-def mlp_parameters(prefix: str, width: int, arch: Architecture, experts: int = 0) -> Iterator[Parameter]:
+def mlp_parameters(
+    prefix: str, width: int, arch: Architecture, experts: int = 0, inputs: int = 0
+) -> Iterator[Parameter]:
+    inputs = inputs or arch.hidden
     for part in ("gate", "up") if arch.gated else ("up",):
-        yield from linear(f"{prefix}.{part}", width, arch.hidden, arch.mlp_bias, experts)
-    yield from linear(f"{prefix}.down", arch.hidden, width, arch.mlp_bias, experts)
+        yield from linear(f"{prefix}.{part}", width, inputs, arch.mlp_bias, experts)
+    yield from linear(f"{prefix}.down", inputs, width, arch.mlp_bias, experts)
 
 
 def mlp_rules(prefix: str, name: str, ranks: int) -> Iterator[Rule]:

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from streamconv.blocks.mlp import mlp_parameters, mlp_rules
 from streamconv.model.architecture import Architecture, SizeOrZero, linear
-from streamconv.model.block import Args, Block, MegatronLayout, Position
+from streamconv.model.block import Args, Block, MegatronLayout, MegatronRule, Position, needs_transformer_engine
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import Rule
-from streamconv.model.settings import Config, Derived, Fields, Key
+from streamconv.model.settings import Config, Derived, Fields, Key, unless_usual
 
 EXPERT_NAMES = {
     "sequential": "mlp.experts.local_experts.{expert}.linear_fc#.{param}",
@@ -49,6 +49,7 @@ class Moe(Block, frozen=True):
     experts: SizeOrZero = 0
     expert_layers: tuple[int, ...] = ()
     expert_ffn: SizeOrZero = 0
+    expert_latent: SizeOrZero = 0  # if not 0, the experts work at this width, between two projections
     top_k: SizeOrZero = 0
     normalise_top_k: bool = True
     router_score: str = "softmax"
@@ -65,6 +66,7 @@ class Moe(Block, frozen=True):
         "experts": Key("num_experts", 0),
         "expert_layers": Derived(LAYER_FREQ, lambda args, f: expert_layers(args, f.layers), _write_expert_layers),
         "expert_ffn": Key("moe_ffn_hidden_size", lambda fields: fields.ffn),
+        "expert_latent": unless_usual(Key("moe_latent_size", 0)),
         "top_k": Key("moe_router_topk", 2),
         "router_score": Key("moe_router_score_function", "softmax"),
         "normalise_top_k": Derived(
@@ -89,6 +91,7 @@ class Moe(Block, frozen=True):
             lambda weight, arch: {"moe_aux_loss_coeff": weight},
         ),
     }
+    ONLY_ARGS = {"moe_use_norm_before_up_proj": False}
     # How the router trains. Dropped tokens and jitter are no part of the trained model, and an export notes them.
     INERT_ARGS = (
         *("moe_z_loss_coeff", "moe_router_bias_update_rate", "moe_router_skip_muon", "moe_enable_routing_replay"),
@@ -110,7 +113,10 @@ class Moe(Block, frozen=True):
             yield replace(parameter, precision="kept_if_wider") if self.router_bias else parameter
         if self.router_bias:
             yield Parameter("router_bias", (self.experts,), is_trained=False, precision="kept")
-        yield from mlp_parameters("experts", self.expert_ffn, arch, self.experts)
+        if self.expert_latent:
+            yield from linear("to_experts", self.expert_latent, arch.hidden, arch.mlp_bias)
+            yield from linear("from_experts", arch.hidden, self.expert_latent, arch.mlp_bias)
+        yield from mlp_parameters("experts", self.expert_ffn, arch, self.experts, self.expert_latent)
         if self.shared_ffn:
             yield from mlp_parameters("shared", self.shared_ffn, arch)
             if self.shared_gate:
@@ -131,10 +137,18 @@ class Moe(Block, frozen=True):
     def cut_by_tp(self, arch: Architecture, layout: MegatronLayout) -> dict[str, int]:
         return {"shared expert units": self.shared_ffn}
 
+    def layout_problems(self, arch: Architecture, layout: MegatronLayout) -> Iterator[str]:
+        if arch.mlp_bias and layout.etp > 1:
+            yield "Megatron cannot cut experts that have biases. Give --etp 1."
+        if self.expert_latent:
+            yield from needs_transformer_engine("latent experts", layout)
+
     def megatron(self, arch: Architecture, layout: MegatronLayout) -> Iterator[Rule]:
         yield Rule("pre_mlp_layernorm", ("moe_norm",))
         yield Rule("mlp.router", ("router",))
         yield Rule("mlp.router.expert_bias", ("router_bias",), bare=True)
+        yield MegatronRule("mlp.fc1_latent_proj", ("to_experts",), has_extra_state=True)
+        yield MegatronRule("mlp.fc2_latent_proj", ("from_experts",), has_extra_state=True)
         yield from mlp_rules("experts", EXPERT_NAMES[layout.experts], layout.etp)
         yield Rule("mlp.shared_experts.gate_weight", ("shared_gate",), bare=True)
         yield from mlp_rules("shared", "mlp.shared_experts.linear_fc#", layout.tp)

@@ -1,7 +1,7 @@
 """DeepSeek-V3 and Kimi K2: latent attention, dense first layers, shared experts, and a biased sigmoid router."""
 
 from streamconv.families.llama import BRIDGE_FUSIONS, LLAMA
-from streamconv.families.spellings import FUSED_EXPERTS, kv_heads, swiglu
+from streamconv.families.spellings import FUSED_EXPERTS, first_dense_layers, kv_heads, shared_experts, swiglu
 from streamconv.model.family import BridgeImport
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Fields, Key, also_read_as
@@ -68,17 +68,9 @@ DEEPSEEK_V3 = LLAMA.variant(
         "out_bias": False,
         "mlp_bias": False,
         "experts": also_read_as("num_local_experts", Key("n_routed_experts", 256)),
-        "expert_layers": Derived(
-            "first_k_dense_replace",
-            lambda config, fields: tuple(range(config.get("first_k_dense_replace", 3), fields.layers)),
-            lambda sparse, arch: {"first_k_dense_replace": arch.layers - len(sparse)},
-        ),
+        "expert_layers": first_dense_layers(3),
         "expert_ffn": Key("moe_intermediate_size", 2048),
-        "shared_ffn": Derived(
-            "n_shared_experts",
-            lambda config, fields: (config.get("n_shared_experts", 1) or 0) * fields.expert_ffn,
-            lambda width, arch: {"n_shared_experts": width // (arch.expert_ffn or 1)},
-        ),
+        "shared_ffn": shared_experts(1),
         "top_k": Key("num_experts_per_tok", 8),
         "normalise_top_k": Key("norm_topk_prob", True),
         "router_score": "sigmoid",

@@ -1,8 +1,8 @@
 """Mixtral: Mistral with experts in every layer."""
 
 from streamconv.families.mistral import MISTRAL
-from streamconv.families.spellings import FUSED_EXPERTS, rope, windows
-from streamconv.model.settings import Derived, Key, also_read_as
+from streamconv.families.spellings import EVERY_LAYER, FUSED_EXPERTS, rope, windows
+from streamconv.model.settings import Key, also_read_as
 
 MIXTRAL = MISTRAL.variant(
     model_type="mixtral",
@@ -13,7 +13,7 @@ MIXTRAL = MISTRAL.variant(
         "rope": rope(1_000_000),
         "windows": windows(None),
         "experts": also_read_as("num_experts", Key("num_local_experts", 8)),
-        "expert_layers": Derived("layers with experts", lambda config, fields: tuple(range(fields.layers))),
+        "expert_layers": EVERY_LAYER,
         "expert_ffn": Key("intermediate_size", 14336),
         "top_k": Key("num_experts_per_tok", 2),
         "balance_loss": Key("router_aux_loss_coef", 0.001),

@@ -15,26 +15,32 @@ SCALING_KEYS = {
     "yarn": {"factor", "attention_factor", ORIGINAL_LENGTH, *yarn.DEFAULTS},
 }
 IDLE_SCALING_KEYS = (ORIGINAL_LENGTH, "finetuned")  # no library reads these for a kind that does not list them
+SHARE = "partial_rotary_factor"
+# These share the frequencies out among an image's axes. For text, all axes have the same positions.
+OF_IMAGES = ("mrope_section", "mrope_interleaved")
 DIGITS = 12
 
 
-def rope(default_theta: float) -> Derived:
-    """The rope setting. transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters` too."""
+def rope(default_theta: float, share: float | None = None, default_scaling: Config | None = None) -> Derived:
+    """The rope setting. transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters` too.
+
+    `share` is the default part of each head that is rotated, in a family that honours another.
+    """
+    outer_keys = ("rope_theta",) if share is None else ("rope_theta", SHARE)
 
     def read(config: Config, fields: Fields) -> Rope:
-        given: dict[str, Any] = {}
-        for part in config.get("rope_parameters"), config.get("rope_scaling"), {"rope_theta": config.get("rope_theta")}:
-            for key, value in (part or {}).items():
-                key = "rope_type" if key == "type" else key
-                if value is not None and key in given and given[key] != value:
-                    raise ValueError(f"{key} is given twice, as {given[key]!r:.40} and as {value!r:.40}")
-                if value is not None:
-                    given[key] = value
+        sections = [config.get("rope_parameters"), config.get("rope_scaling")]
+        given = _merged(*(sections if any(sections) else [default_scaling]), {k: config.get(k) for k in outer_keys})
+        for key in OF_IMAGES:
+            given.pop(key, None)
         theta, kind = float(given.pop("rope_theta", default_theta)), str(given.pop("rope_type", "default"))
         if theta <= 0:
             raise ValueError(f"rope_theta cannot be {theta:g}")
-        if given.pop("partial_rotary_factor", 1) != 1:
-            raise ValueError("partial_rotary_factor is not 1, which this family does not honour")
+        rotated = given.pop(SHARE, share or 1)
+        if rotated != 1 and share is None:
+            raise ValueError(f"{SHARE} is not 1, which this family does not honour")
+        if not 0 < rotated <= 1:
+            raise ValueError(f"{SHARE} cannot be {rotated:g}")
         if kind in ("yarn", "llama3") and config.get(ORIGINAL_LENGTH):
             given[ORIGINAL_LENGTH] = config[ORIGINAL_LENGTH]
         if kind in ("yarn", "llama3", "linear") and not all(isinstance(v, int | float) for v in given.values()):
@@ -47,14 +53,27 @@ def rope(default_theta: float) -> Derived:
             given.setdefault(ORIGINAL_LENGTH, fields.max_positions)
         if kind == "yarn":
             given = _read_yarn(given, fields.max_positions)
-        return Rope(theta, kind, {} if kind == "default" else given)
+        return Rope(theta, kind, {} if kind == "default" else given, float(rotated))
 
     def write(value: Rope, architecture: Architecture) -> dict[str, Any]:
         numbers = _write_yarn(value.scaling) if value.kind == "yarn" else value.scaling
-        scaling = None if value.kind == "default" else {"rope_type": value.kind, "type": value.kind} | numbers
-        return {"rope_theta": value.theta, "rope_scaling": scaling}
+        is_scaled = value.kind != "default" or default_scaling
+        scaling = {"rope_type": value.kind, "type": value.kind} | numbers if is_scaled else None
+        return {"rope_theta": value.theta, "rope_scaling": scaling} | ({} if share is None else {SHARE: value.share})
 
-    return Derived("rope setting", read, write, ("rope_theta", "rope_scaling", "rope_parameters", ORIGINAL_LENGTH))
+    return Derived("rope setting", read, write, (*outer_keys, "rope_scaling", "rope_parameters", ORIGINAL_LENGTH))
+
+
+def _merged(*parts: Config | None) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for part in parts:
+        for key, value in (part or {}).items():
+            key = "rope_type" if key == "type" else key
+            if value is not None and key in given and given[key] != value:
+                raise ValueError(f"{key} is given twice, as {given[key]!r:.40} and as {value!r:.40}")
+            if value is not None:
+                given[key] = value
+    return given
 
 
 def _known_scaling(kind: str, given: dict[str, Any]) -> dict[str, Any]:

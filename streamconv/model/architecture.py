@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 import msgspec
 from msgspec import Meta, Struct
 
-from streamconv.model.block import Block, Kinds, Position
+from streamconv.model.block import HALVES, Block, Kinds, Position
 from streamconv.model.roles import Parameter, Role
 
 Size = Annotated[int, Meta(ge=1, le=1 << 30)]
@@ -23,6 +23,7 @@ class Rope(Struct, frozen=True):
     theta: float = 10_000.0
     kind: str = "default"
     scaling: dict[str, Any] = {}
+    share: float = 1.0  # of each head that is rotated
 
 
 class Architecture(Struct, frozen=True, kw_only=True, dict=True):
@@ -36,6 +37,9 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     layers: Annotated[int, Meta(ge=1, le=MOST_LAYERS)]
     # Multi-token prediction: more layers like the last, numbered after it.
     prediction_layers: Annotated[int, Meta(ge=0, le=64)] = 0
+    # If not "", each layer is only the block with its letter, and a prediction layer the two of `prediction_letters`.
+    layer_letters: str = ""
+    prediction_letters: str = ""
     hidden: Size
     vocab: Size
     max_positions: Size
@@ -43,6 +47,7 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
 
     norm: Literal["rms", "layer", "layer_without_bias", "layer_without_parameters"] = "rms"
     norm_eps: float = 1e-5
+    norm_plus_one: bool = False  # a norm's gain is one more than its weight
     norm_first: bool = True
 
     heads: Size
@@ -50,12 +55,15 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     head_dim: Size
     out_bias: bool = False
     attention_scale: float = 0.0  # 0 for the usual, one over the root of the head size
-    positions: Literal["rope", "learned", "alibi"] = "rope"
+    positions: Literal["rope", "learned", "alibi", "none"] = "rope"
     rope: Rope = Rope()
+    layers_without_rope: tuple[int, ...] = ()
     windows: tuple[SizeOrZero, ...] = ()  # for each layer, how many tokens it attends to; 0 for all
 
     activation: str = "silu"
     gated: bool = True
+    activation_limit: float = 0.0  # if not 0, the gate is clamped above at this, and the up projection on both sides
+    up_offset: float = 0.0  # added to the up projection before the gate multiplies it
     mlp_bias: bool = False
 
     # Settings that change the arithmetic and that only the source's format has words for.
@@ -79,10 +87,13 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
         known = [self.block(kind) for kind in self.KINDS]
 
         def at(position: Position, layer: int) -> list[Block]:
-            if position in (Position.ATTENTION, Position.FEED_FORWARD):
-                like = min(layer, self.layers - 1)
-                return [block for block in known if position == block.POSITION and block.is_in(self, like)][-1:]
-            return [block for block in known if position == block.POSITION and block.is_in(self, layer)]
+            there = [block for block in known if position == block.POSITION]
+            if position not in HALVES:
+                return [block for block in there if block.is_in(self, layer)]
+            if self.layer_letters:
+                letters = self.layer_letters[layer] if layer < self.layers else self.prediction_letters
+                return [block for block in there if block.LETTER in tuple(letters)][:1]
+            return [block for block in there if block.is_in(self, block.like(self, layer))][-1:]
 
         before, *within, after = Position
         found: list[tuple[int | None, Block]] = [(None, block) for block in at(before, OUTSIDE_LAYERS)]
@@ -106,6 +117,10 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     def has_experts(self) -> bool:
         return any(parameter.experts for block in self.used for parameter in block.parameters(self))
 
+    @property
+    def blocks_per_layer(self) -> int:
+        return 1 if self.layer_letters else len(HALVES)
+
     def norm_parameters(self, module: str, width: int) -> Iterator[Parameter]:
         for param in {"layer": ("weight", "bias"), "layer_without_parameters": ()}.get(self.norm, ("weight",)):
             yield Parameter(module, (width,), param)
@@ -119,7 +134,9 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
         """The settings that affect the logits, and are not at their defaults."""
         idle = {"attention_dropout", "hidden_dropout"}
         if self.positions != "rope":
-            idle.add("rope")
+            idle.update(("rope", "layers_without_rope"))
+        if not self.prediction_layers:
+            idle.add("prediction_letters")
         stretches_with_length = self.positions == "rope" and self.rope.kind in ("dynamic", "longrope")
         if self.positions != "learned" and not stretches_with_length:
             idle.add("max_positions")

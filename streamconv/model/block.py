@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from streamconv.model.settings import Config, Fields, Settings
 
 Args = dict[str, Any]  # Megatron's args
+VARIANT = "experimental_attention_variant"  # the arg that gives GPTModel one of the newer kinds of attention
 
 
 class Position(IntEnum):
@@ -30,6 +31,18 @@ class Position(IntEnum):
     AFTER_LAYERS = 5
 
 
+# A layer has a block for each of these. Megatron's HybridModel makes a layer of each.
+HALVES = (Position.ATTENTION, Position.FEED_FORWARD)
+
+
+class MegatronRule(Rule, frozen=True):
+    """A rule for a tensor that Megatron's checkpoints treat in an unusual way."""
+
+    dist_names: tuple[str, ...] = ()  # in torch_dist each role has a key of its own, with this name
+    has_extra_state: bool | None = None  # if its module's name does not tell
+    stacked_at: tuple[int, int] | None = None  # in torch_dist, its place and the count along a first axis of its key
+
+
 class MegatronLayout(Protocol):
     """What a block's rules may depend on."""
 
@@ -41,6 +54,10 @@ class MegatronLayout(Protocol):
     def is_te(self) -> bool: ...
     @property
     def experts(self) -> str: ...
+    @property
+    def is_hybrid(self) -> bool: ...
+    @property
+    def stage_layers(self) -> tuple[int, ...]: ...
 
 
 class Block(Struct, frozen=True, kw_only=True):
@@ -60,12 +77,20 @@ class Block(Struct, frozen=True, kw_only=True):
     ARGS: ClassVar["Settings"] = {}
     # The same, for every model.
     ARGS_OF_ANY_MODEL: ClassVar["Settings"] = {}
+    # The args that would change this block in a way that no setting holds, each with its harmless value.
+    ONLY_ARGS: ClassVar[Mapping[str, object]] = {}
     # The args of this block that do not change the logits.
     INERT_ARGS: ClassVar[tuple[str, ...]] = ()
     # The args that Megatron has no flag for and the launcher adds, each with a description.
     BY_LAUNCHER: ClassVar[Mapping[str, str]] = {}
     # Whether Megatron's local layers for a model with this block save their norms under Transformer Engine's keys.
     HAS_TE_KEYS_WHEN_LOCAL: ClassVar[bool] = True
+    # Whether a model with this block has Transformer Engine's attention kernel, which saves a state of its own.
+    HAS_TE_ATTENTION: ClassVar[bool] = True
+    # Whether torch_dist stacks the layers of a model with this block, where they are all alike.
+    IS_STACKED: ClassVar[bool] = True
+    # For a block that only Megatron-Bridge builds, a few words that name it.
+    ONLY_IN_BRIDGE: ClassVar[str] = ""
     TYPES: ClassVar[Mapping[str, Any]] = {}  # the type of each field
 
     def __init_subclass__(cls) -> None:
@@ -74,6 +99,10 @@ class Block(Struct, frozen=True, kw_only=True):
     def is_in(self, arch: "Architecture", layer: int) -> bool:
         """Whether that layer has this block. Outside the layers, `layer` is -1."""
         return True
+
+    def like(self, arch: "Architecture", layer: int) -> int:
+        """The layer that `is_in` is asked about for this one. A prediction layer is like the last."""
+        return min(layer, arch.layers - 1)
 
     def parameters(self, arch: "Architecture") -> Iterator[Parameter]:
         """Yields the block's tensors, unfused and unsharded, in the order of use. A norm before it belongs to it."""
@@ -95,6 +124,14 @@ class Block(Struct, frozen=True, kw_only=True):
         """The sizes that the TP size must divide, each under a description of what it counts."""
         return {}
 
+    def layout_problems(self, arch: "Architecture", layout: MegatronLayout) -> Iterable[str]:
+        """Why Megatron cannot build this block at that layout, each with its cure."""
+        return ()
+
+    def megatron_shifts(self, arch: "Architecture") -> Mapping[str, float]:
+        """The modules whose weights Megatron stores with a number added, and that number."""
+        return {}
+
     def megatron(self, arch: "Architecture", layout: MegatronLayout) -> Iterable[Rule]:
         """The block's Megatron rules, named within the layer.
 
@@ -110,6 +147,11 @@ class Block(Struct, frozen=True, kw_only=True):
     @classmethod
     def args_for_layers(cls, has_block: Sequence[bool]) -> Args:
         """The args of GPTModel that put this block in these layers, for a run whose hybrid pattern says so."""
+        return {}
+
+    @classmethod
+    def recounted(cls, args: "Config", is_for_hybrid: bool) -> Args:
+        """This block's args that count layers, from GPTModel's to HybridModel's count of them, or back."""
         return {}
 
     @classmethod
@@ -137,6 +179,10 @@ class Block(Struct, frozen=True, kw_only=True):
 Kinds = tuple[type[Block], ...]
 
 
+def needs_transformer_engine(what: str, layout: MegatronLayout) -> list[str]:
+    return [] if layout.is_te else [f"Megatron builds {what} only with Transformer Engine. Give --megatron-impl te."]
+
+
 def fused_norm(linear: str, module: str) -> Rule:
     """The rule for a norm that Transformer Engine makes a part of the linear that follows it."""
     return Rule(f"{linear}.layer_norm_{{param}}", (module,))
@@ -154,4 +200,4 @@ def _order(kind: type[Block]) -> tuple[bool, bool, int]:
 
     Defaults come first, since the last that fits a position takes it. This is the order of Megatron's args too.
     """
-    return not kind.IS_DEFAULT, kind.POSITION not in (Position.ATTENTION, Position.FEED_FORWARD), kind.POSITION
+    return not kind.IS_DEFAULT, kind.POSITION not in HALVES, kind.POSITION

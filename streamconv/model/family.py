@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from streamconv.model import classifiers, config_keys
 from streamconv.model.architecture import Architecture
-from streamconv.model.block import Kinds
+from streamconv.model.block import Block, Kinds
 from streamconv.model.classifiers import Scored
-from streamconv.model.roles import EMBEDDING, Role
-from streamconv.model.rules import Rule
+from streamconv.model.roles import EMBEDDING, Parameter, Role
+from streamconv.model.rules import Rule, StoredTensor, bind
 from streamconv.model.settings import Config, Derived, Dialect, Key, Settings
 
 # A role's module, or several whose rows are stored together, and the name or the rule that they are stored under.
@@ -30,8 +30,13 @@ class BridgeImport(Struct, frozen=True, kw_only=True):
     config_class: str = "megatron.bridge.models.gpt.model_config.BridgeGPTModelConfig"
     builder: str = "megatron.bridge.models.gpt.gpt_builder.GPTModelBuilder"
     fields: Mapping[str, object] = {}  # its choices of kernels and for training
+    transformer_class: str = "megatron.bridge.models.transformer_config.TransformerConfig"  # within a builder's config
     from_config: Mapping[str, str] = {}  # fields that a key of the Hugging Face config replaces, if it is there
     layer_keys: str = "stacked"  # layers that differ are separate in any case
+    has_converter: bool = True  # without one, Bridge builds the model from its plain classes and has no import
+
+    def having(self, **fields: object) -> "BridgeImport":
+        return replace(self, fields={**self.fields, **fields})
 
 
 class Changes(TypedDict, total=False):
@@ -57,6 +62,7 @@ class Changes(TypedDict, total=False):
     has_score_bias_key: bool
     other_modules: tuple[Names, ...]
     other_layer: tuple[Names, ...]
+    prediction_prefix: Callable[[int, str], str] | None
     copies: Mapping[str, str]
     stale: tuple[str, ...]
     complete_config: Completion
@@ -89,6 +95,8 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     has_score_bias_key: bool = False  # whether the config can take the bias from its scores for each token
     other_modules: tuple[Names, ...] = ()  # other forms that are read, each where the checkpoint has its names
     other_layer: tuple[Names, ...] = ()
+    # Where prediction layers are stored, if not after the last layer: the prefix for a depth and a role's module.
+    prediction_prefix: Callable[[int, str], str] | None = None
     copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
     stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
     complete_config: Completion = lambda config, names: config
@@ -99,7 +107,8 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     def variant(self, **changes: Unpack[Changes]) -> "Family":
         """Another family. Mappings, `blocks` and `inert` are added to, and the rest is replaced.
 
-        `since` and `bridge` are not inherited.
+        `since` and `bridge` are not inherited, and `classifiers` are replaced whole. A key that a new setting maps is
+        no longer pinned.
         What it says of a role replaces all that the parent says of it. Only a plain new name keeps the other forms.
         """
         merged: dict[str, Any] = {
@@ -112,10 +121,19 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
             forms = [_without(form, repacked) for form in getattr(self, f"other_{place}")]
             merged.setdefault(f"other_{place}", tuple(form for form in forms if form))
         merged |= {"since": changes.get("since"), "blocks": (*self.blocks, *changes.get("blocks", ()))}
+        mapped = Dialect(changes.get("settings", {})).mapped_keys
+        merged["only"] = {key: value for key, value in self.only.items() if key not in mapped} | {
+            **changes.get("only", {})
+        }
+        merged["classifiers"] = changes.get("classifiers", self.classifiers)
         merged["shipped_only"] = tuple(self.only) if self.since else self.shipped_only
         merged["bridge"] = changes.get("bridge")
         merged["inert"] = (*self.inert, *changes.get("inert", ()))
         return replace(self, **merged, ancestors=(*self.ancestors, self.model_type))
+
+    def without(self, kind: type[Block]) -> "Family":
+        """The family without the settings of that block, as the parent of a variant that lacks it."""
+        return replace(self, settings={k: v for k, v in self.settings.items() if k not in kind.__struct_fields__})
 
     def is_proved_in(self, format: str) -> bool:
         return self.bridge is not None if format == "megatron-bridge" else format in self.formats
@@ -153,14 +171,47 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
         names = {"model_type": self.model_type, "architectures": [self.architecture]}
         return names | own | self.dialect.write(architecture)
 
-    def forms(self, base: str, scored: Scored = "") -> list[list[Rule]]:
+    def stored_tensors(
+        self, arch: Architecture, base: str, is_stored: Callable[[StoredTensor], bool] = lambda stored: False
+    ) -> list[StoredTensor]:
+        """How the model's roles are stored. Another form holds where its last tensor `is_stored`."""
+        owner, found = f"The family {self.model_type}", []
+        for prefix, parameters in self._sections(arch, base):
+            rules, *others = self.forms(base, classifiers.scored_in(arch), prefix)
+            for form in others:
+                of_last_rule = {role: p for role, p in parameters.items() if role.module in form[-1].modules}
+                if of_last_rule and is_stored(bind(form[-1:], arch, owner, of_last_rule)[0]):
+                    rules += form
+            found += bind(rules, arch, owner, parameters)
+        return found
+
+    def _sections(self, arch: Architecture, base: str) -> list[tuple[str, dict[Role, Parameter]]]:
+        """The parameters, by the prefix of their layers' names."""
+        usual = f"{base}{self.layers}.{{layer}}."
+        if not (self.prediction_prefix and arch.prediction_layers):
+            return [(usual, arch.parameters)]
+        sections: dict[str, dict[Role, Parameter]] = {}
+        for role, parameter in arch.parameters.items():
+            depth = (role.layer or 0) - arch.layers
+            sections.setdefault(self.prediction_prefix(depth, role.module) if depth >= 0 else usual, {})[role] = (
+                parameter
+            )
+        return list(sections.items())
+
+    def forms(self, base: str, scored: Scored = "", layer_prefix: str = "") -> list[list[Rule]]:
         """The rules that are written, then those of each other form."""
-        layers = f"{base}{self.layers}.{{layer}}."
+        layers = layer_prefix or f"{base}{self.layers}.{{layer}}."
         score = self.classifiers.get(scored)
         head = Rule(score, ("score",)) if score else Rule(self.head, ("head",))
         usual = [head, *_rules(base, self.modules), *_rules(layers, self.layer)]
         others = [_rules(base, names) for names in self.other_modules]
         return [usual, *others, *(_rules(layers, names) for names in self.other_layer)]
+
+    def prefix_of_prediction(self, arch: Architecture, base: str, depth: int) -> str:
+        """What the names of that prediction layer begin with, or of its first part."""
+        if self.prediction_prefix:
+            return self.prediction_prefix(depth, "prediction.join")
+        return f"{base}{self.layers}.{arch.layers + depth}."
 
     def prediction_copies(self, arch: Architecture, base: str) -> dict[str, Role]:
         return {

@@ -37,6 +37,7 @@ class Model(Struct, frozen=True, kw_only=True):
     files: dict[str, Tensor] = {}  # the tokenizer and the like, which are copied with the weights
     metadata: dict[str, str] = {}  # safetensors' `__metadata__`
     token_ids: dict[str, int] = {}  # the tokenizer's, for a config that is yet to be made
+    bridge_class: str = ""  # of the config that Megatron-Bridge built it from, which may tell its family
     layout: dict[str, Any] = {}  # the source's, by the names of the options
     iteration: int | None = None
     native: object = None  # what only the source's own kind of format can use

@@ -318,7 +318,7 @@ class Dialect(Struct, frozen=True):
 
 
 def _is_finite(value: object) -> bool:
-    numbers = (value.theta, *value.scaling.values()) if isinstance(value, Rope) else (value,)
+    numbers = (value.theta, value.share, *value.scaling.values()) if isinstance(value, Rope) else (value,)
     return all(math.isfinite(number) for number in numbers if isinstance(number, float))
 
 
@@ -330,14 +330,14 @@ def flattened(config: Config) -> Config:
 
 def unless_usual(key: Key) -> Derived:
     """A key that is not written when it has its default."""
-    return Derived(
-        key.name, key.read, lambda value, arch: {} if value == key.default else key.write(value, arch), key.keys
-    )
+    usual = key.choices[key.default] if key.choices else key.default
+    return Derived(key.name, key.read, lambda value, arch: {} if value == usual else key.write(value, arch), key.keys)
 
 
-def also_read_as(alias: str, key: Key) -> Derived:
+def also_read_as(alias: str | tuple[str, ...], key: Key) -> Derived:
     """A key that is also read under `alias`, as transformers accepts its common names for a family's own."""
-    return Derived(key.name, replace(key, aliases=(alias,)).read, key.write, (alias,))
+    aliases = (alias,) if isinstance(alias, str) else alias
+    return Derived(key.name, replace(key, aliases=aliases).read, key.write, aliases)
 
 
 def describe(architecture: Architecture, field: str) -> str:
@@ -347,7 +347,8 @@ def describe(architecture: Architecture, field: str) -> str:
 
 def _shown(value: object) -> str:
     if isinstance(value, Rope):
-        return f"{value.kind} with theta {value.theta:g}" + "".join(f", {k} {v}" for k, v in value.scaling.items())
+        numbers = value.scaling | ({} if value.share == 1 else {"partial_rotary_factor": value.share})
+        return f"{value.kind} with theta {value.theta:g}" + "".join(f", {k} {v!s:.40}" for k, v in numbers.items())
     if isinstance(value, dict):
         return ", ".join(f"{key}={item!r}" for key, item in value.items()) or "as usual"
     return f"{value!r:.120}"

@@ -42,6 +42,25 @@ IMPORTS = {
     "qwen3_moe": ("qwen3-moe", SPARSE),
     "deepseek_v3": ("deepseek", SPARSE),
     "kimi_k2": ("kimi", SPARSE),
+    "glm4_moe": ("glm4", SPARSE),
+    "glm4_moe_lite": ("glm4-lite", SPARSE),
+    "qwen3_next": ("qwen3-next", SPARSE),
+    "qwen3_5_text": ("qwen3.5", DENSE),
+    "qwen3_5_moe_text": ("qwen3.5-moe", SPARSE),
+    "gpt_oss": ("gpt-oss", SPARSE),
+    "glm_moe_dsa": ("glm5-shared", SPARSE),
+    "nemotron_h": ("nemotron-latent", SPARSE),
+    "minimax_m2": ("minimax", SPARSE),
+    "olmoe": ("olmoe", {"pp": 2, "ep": 2}),
+}
+# Bridge builds these from its plain classes, and has no import or export of them.
+WITHOUT_CONVERTER = {
+    "deepseek_v2": ("deepseek-v2-lite", SPARSE),
+    "deepseek_v32": ("deepseek-v3.2", SPARSE),
+    "ministral": ("ministral", DENSE),
+    "phi3": ("phi3", DENSE),
+    "seed_oss": ("seed-oss", DENSE),
+    "smollm3": ("smollm3", DENSE),
 }
 # Bridge's import leaves out Qwen2's sliding window, and so computes another model.
 MISSED_BY_BRIDGE = {"qwen2": {"window_size", "window_attn_skip_freq", "cp_comm_type"}}
@@ -83,7 +102,8 @@ def differing_settings(ours, theirs):
 
 
 def test_every_family_that_is_offered_is_proved():
-    assert IMPORTS.keys() == {name for name, family in FAMILIES.items() if family.bridge}
+    offered = {name: family.bridge.has_converter for name, family in FAMILIES.items() if family.bridge}
+    assert offered == dict.fromkeys(IMPORTS, True) | dict.fromkeys(WITHOUT_CONVERTER, False)
 
 
 @pytest.mark.parametrize("family", IMPORTS)
@@ -96,6 +116,8 @@ def test_bridge_builds_an_import_from_its_run_config_and_matches_transformers(fa
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
+        *WITHOUT_CONVERTER.values(),
+        ("nemotron", {"tp": 2, "pp": 2, "first_stage_layers": 1}),
         ("moonlight", {"pp": 2, "pp_layout": "Et|tttL"}),
         ("llama-biased", {"pp": 2, "first_stage_layers": 1}),
         ("qwen3", {"pp": 2, "vpp": 2}),

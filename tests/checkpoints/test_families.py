@@ -28,6 +28,7 @@ class Tiny:
     name: str
     layouts: tuple[dict, ...] = ()  # for Megatron, which takes no model that has none
     core_versions: tuple[str, ...] = MEGATRON_VERSIONS  # those that can build it without the flags file
+    impls: tuple[str, ...] = ("te", "local")
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,39 @@ SPARSE = (
     {"pp": 2, "last_stage_layers": 1},
 )
 LATENT = ({"tp": 2, "pp": 2, "ep": 2}, {"pp": 2, "vpp": 2})
+HYBRID = {"layer_keys": "hybrid"}
+RECURRENT = ({"tp": 2, "pp": 2, "vpp": 2}, {"tp": 4, "pp": 2, **HYBRID}, {"tp": 4})
+RECURRENT_SPARSE = ({"tp": 2, "pp": 2, "ep": 2}, {"tp": 2, "pp": 2, "ep": 2, **HYBRID})
 BY_TENSORS = "llm-foundry and transformers have opposite defaults, so a checkpoint's tensors decide"
 
+
+def newer(name, layouts, impls=("te",)):
+    return Tiny(name, layouts, core_versions=(), impls=impls)
+
+
+BOTH = ("te", "local")
 ENTRIES = {
+    "glm4_moe": Entry([newer("glm4", RECURRENT_SPARSE, BOTH)]),
+    "glm4_moe_lite": Entry([newer("glm4-lite", LATENT[:1], BOTH)]),
+    "qwen3_next": Entry([newer("qwen3-next", RECURRENT_SPARSE)]),
+    "qwen3_5_text": Entry([newer("qwen3.5", RECURRENT)]),
+    "qwen3_5_moe_text": Entry([newer("qwen3.5-moe", RECURRENT_SPARSE)]),
+    "gpt_oss": Entry([newer("gpt-oss", RECURRENT_SPARSE, BOTH)]),
+    "deepseek_v32": Entry([newer("deepseek-v3.2", RECURRENT_SPARSE)]),
+    "glm_moe_dsa": Entry([newer("glm5", LATENT[:1]), newer("glm5-shared", RECURRENT_SPARSE)]),
+    "nemotron_h": Entry(
+        [
+            newer("nemotron", ({"tp": 2, "pp": 2, "ep": 2}, {"tp": 4, "pp": 3, "vpp": 2})),
+            newer("nemotron-latent", SPARSE[:1]),
+        ]
+    ),
+    "minimax_m2": Entry([Tiny("minimax")]),
+    "olmoe": Entry([Tiny("olmoe")]),
+    "phi3": Entry([newer("phi3", ONE_LAYOUT, BOTH)]),
+    "smollm3": Entry([newer("smollm3", (*ONE_LAYOUT, {"pp": 2, **HYBRID}), BOTH)]),
+    "seed_oss": Entry([newer("seed-oss", ONE_LAYOUT, BOTH)]),
+    "ministral": Entry([newer("ministral", ONE_LAYOUT, BOTH)]),
+    "deepseek_v2": Entry([newer("deepseek-v2", LATENT[:1], BOTH), newer("deepseek-v2-lite", LATENT[:1], BOTH)]),
     "llama": Entry([Tiny("llama", DENSE), Tiny("llama3", ONE_LAYOUT), Tiny("llama-biased", ONE_LAYOUT)]),
     "mistral": Entry([Tiny("mistral", DENSE)]),
     "mixtral": Entry([Tiny("mixtral", SPARSE)]),
@@ -128,7 +159,9 @@ def test_megatron_core_built_from_the_config_alone_matches_transformers(family, 
 
 def layouts_for_transformer_engine(model):
     """Experts are grouped by default, so the first layout that spreads them is tried with sequential ones too."""
-    sequential = [layout | {"experts": "sequential"} for layout in model.layouts if "ep" in layout]
+    sequential = [layout | {"experts": "sequential"} for layout in model.layouts[:1] if "ep" in layout]
+    if model.name.startswith("nemotron"):  # HybridModel has only grouped ones
+        return model.layouts
     return [*model.layouts, *sequential[:1]]
 
 
@@ -139,7 +172,11 @@ def test_transformer_engine_layers_built_from_the_flags_match_transformers(famil
     assert expected.gap(megatron_te_trainer().logits(out, expected.ids, world(options))) < TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "model", "to", "layout"), megatron_cases(lambda model: model.layouts[:1]))
+def layouts_for_local_layers(model):
+    return model.layouts[:1] if "local" in model.impls else ()
+
+
+@pytest.mark.parametrize(("family", "model", "to", "layout"), megatron_cases(layouts_for_local_layers))
 def test_local_layers_built_from_the_flags_match_transformers(family, model, to, layout, tmp_path, out):
     streamconv.convert(source_of(family, model, tmp_path), out, to=to, megatron_impl="local", **layout)
     expected = tiny(model.name)
@@ -148,9 +185,10 @@ def test_local_layers_built_from_the_flags_match_transformers(family, model, to,
 
 def options_for_the_way_back(model, to):
     if to in MEGATRON_FORMATS:
-        return [layout | {"megatron_impl": impl} for layout in model.layouts for impl in ("te", "local")]
+        local = [layout | {"megatron_impl": "local"} for layout in model.layouts if "layer_keys" not in layout]
+        return [*model.layouts, *(local if "local" in model.impls else ())]
     if to == "megatron-bridge":
-        return model.layouts[:1]
+        return model.layouts[:1] or [{}]
     if to == "megatron-legacy":
         return ONE_LAYOUT if model.layouts else ()
     return [{}]

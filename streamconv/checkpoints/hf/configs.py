@@ -114,7 +114,7 @@ def family_for_set(arch: Architecture, source: Dialect, job: Job, ledger: Ledger
         return named
     if must_fit:
         return family_choice.of_architecture(arch, source, job, ledger)
-    return min(family_choice.known(job).values(), key=lambda family: len(family.dialect.cannot_express(arch)))
+    return family_choice.nearest(arch, family_choice.known(job).values())
 
 
 def settled(arch: Architecture, family: Family, job: Job) -> Architecture:

@@ -1,6 +1,7 @@
 """Which family a config, or an architecture without one, belongs to."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from streamconv.model.architecture import Architecture
 from streamconv.model.block import Kinds
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
+from streamconv.model.model import Model
 from streamconv.model.settings import Dialect, describe
 from streamconv.model.ways_on import doing_without
 
@@ -49,29 +51,42 @@ def required(config: dict[str, Any] | None, job: Job) -> Family:
     )
 
 
-def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger: Ledger) -> Family:
+def of_model(model: Model, job: Job, ledger: Ledger) -> Family:
+    """The family of a model's config, or else the one that fits it."""
+    return of_config(model.config, job) or of_architecture(model.arch, model.dialect, job, ledger, model.bridge_class)
+
+
+def of_architecture(
+    arch: Architecture, source: Dialect | None, job: Job, ledger: Ledger, bridge_class: str = ""
+) -> Family:
     """Chooses the Hugging Face family for an architecture that has no config.
 
     Of the families that fit, the one that shipped first wins, so adding a family never changes what a job does.
 
     A variant that fits only by leaving out what sets it apart (Mistral without a window) gives way to its parent.
     """
-    families = {name: f for name, f in known(job).items() if ("experts" in f.settings) == arch.has_experts}
+    families = {
+        name: family
+        for name, family in known(job).items()
+        if ("experts" in family.settings) == arch.has_experts or (arch.layer_letters and "experts" in family.settings)
+    }
     lost = {name: family.dialect.cannot_express(arch) for name, family in families.items()}
     fitting = [families[name] for name, fields in lost.items() if not fields]
     if job.hf_class:
         fitting = [family for family in fitting if family.class_named(job.hf_class)] or fitting
     if not fitting:
-        nearest = min(lost, key=lambda name: len(lost[name]))
+        name = nearest(arch, families.values()).model_type
         fields = "; ".join(
-            f"{source.label(field) if source else field} ({describe(arch, field)})" for field in lost[nearest]
+            f"{source.label(field) if source else field} ({describe(arch, field)})" for field in lost[name]
         )
         raise RefusedError(
-            f"No Hugging Face family fits this model. The nearest, {nearest}, cannot express its {fields}. "
+            f"No Hugging Face family fits this model. The nearest, {name}, cannot express its {fields}. "
             "Give --hf-config with the model's folder, or --family FILE: see docs/adding-a-family.md."
-            + "".join(doing_without(source, arch, field, families[nearest].dialect) for field in lost[nearest])
+            + "".join(doing_without(source, arch, field, families[name].dialect) for field in lost[name])
         )
     oldest = [family for family in fitting if _rank(family) == min(map(_rank, fitting))]
+    if _rank(oldest[0]) > USERS_RANK:
+        oldest = [family for family in oldest if family.bridge and family.bridge.config_class == bridge_class] or oldest
     first, *others = [
         f for f in oldest if not any(other.model_type in f.ancestors for other in oldest if other is not f)
     ]
@@ -81,7 +96,8 @@ def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger
             "Give --hf-config with the model's folder, "
             f"or --hf-class {' or '.join(f.class_for(arch) for f in (first, *others))}."
         )
-    for family in [family for family in fitting if family is not first and family.model_type in _own(job)]:
+    newer_kin = [family for family in oldest if _rank(family) > USERS_RANK]
+    for family in [f for f in fitting if f is not first and (f.model_type in _own(job) or f in newer_kin)]:
         ledger.notes.append(
             f"The source does not say its model_type, and is written as {first.model_type}. "
             f"For {family.model_type}, which fits too, give --hf-class {family.class_for(arch)}."
@@ -89,10 +105,16 @@ def of_architecture(arch: Architecture, source: Dialect | None, job: Job, ledger
     return first
 
 
+def nearest(arch: Architecture, families: Iterable[Family]) -> Family:
+    """The family that lacks the fewest of the architecture's settings."""
+    return min(families, key=lambda family: (len(family.dialect.cannot_express(arch)), _rank(family)))
+
+
 def _rank(family: Family) -> tuple[float, ...]:
-    """The family's precedence, lowest first. A user's family that replaces a shipped one has that one's."""
+    """The family's precedence, lowest first. A user's family that replaces one of the first release has that one's."""
     shipped = FAMILIES.get(family.model_type)
-    return shipped.since if shipped and shipped.since else USERS_RANK
+    since = shipped.since if shipped and shipped.since else USERS_RANK
+    return since if family is shipped else min(since, USERS_RANK)
 
 
 def _own(job: Job) -> dict[str, Family]:

@@ -4,12 +4,13 @@ from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_checks
-from streamconv.model.classifiers import scored_in
+from streamconv.checkpoints.hf.overrides import overridden
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, precise_roles
 from streamconv.model.roles import EMBEDDING, Role
-from streamconv.model.rules import Rule, StoredTensor, bind
+from streamconv.model.rules import StoredTensor
+from streamconv.model.settings import flattened
 from streamconv.tensors import Tensor
 
 
@@ -25,11 +26,7 @@ class Naming:
         self.base = family.base if not names or any(name.startswith(family.base) for name in names) else ""
         self.model = self._without_absent_predictions(model, ledger)
         family_checks.require_known_roles(family, model.arch)
-        rules, *others = family.forms(self.base, scored_in(self.model.arch))
-        for form in others:
-            if self._is_stored(form[-1]):
-                rules += form
-        self.stored = bind(rules, self.model.arch, f"The family {family.model_type}")
+        self.stored = family.stored_tensors(self.model.arch, self.base, self._is_stored)
         embedding = next(stored.name() for stored in self.stored if stored.role == EMBEDDING)
         if model.arch.tied and embedding not in self.inventory.stored_names and f"{family.head}.weight" in names:
             self.inventory.rename(f"{family.head}.weight", embedding)  # safetensors keeps either name
@@ -52,10 +49,8 @@ class Naming:
                 inventory.take_copy(name, tensors[role], problem)
         return replace(self.model, tensors=tensors, precise=precise_roles(tensors, arch))
 
-    def _is_stored(self, rule: Rule) -> bool:
-        """Whether the checkpoint has the first name that this rule gives."""
-        role = next((role for role in self.model.arch.parameters if role.module in rule.modules), None)
-        return role is not None and StoredTensor(rule, (role,), ()).name(expert=0) in self.inventory.stored_names
+    def _is_stored(self, stored: StoredTensor) -> bool:
+        return stored.name(expert=0) in self.inventory.stored_names
 
     def _without_absent_predictions(self, model: Model, ledger: Ledger) -> Model:
         """Returns the model without the multi-token prediction layers that have no tensors.
@@ -63,16 +58,18 @@ class Naming:
         transformers saves none of these layers, yet its config counts them; and --drop may remove them.
         """
         arch, count, names = model.arch, model.arch.prediction_layers, self.inventory.unclaimed
-        layers = f"{self.base}{self.family.layers}"
-        while count and not any(name.startswith(f"{layers}.{arch.layers + count - 1}.") for name in names):
+        while count:
+            prefix = self.family.prefix_of_prediction(arch, self.base, count - 1)
+            if any(name.startswith(prefix) for name in names):
+                break
             count -= 1
         if count == arch.prediction_layers or self.inventory.is_incomplete or model.config is None:
             return model
         model = replace(model, architecture=arch.having(prediction_layers=count))
         key = self.family.dialect.label("prediction_layers")
-        if key not in (model.config or {}):  # only the family's default announced them
+        if key not in flattened(model.config or {}):  # only the family's default announced them
             return model
         ledger.notes.append(
             f"{key} becomes {count}: that many multi-token prediction layers are left, of {arch.prediction_layers}."
         )
-        return replace(model, config=(model.config or {}) | {key: count})
+        return replace(model, config=overridden(model.config or {}, {key: count}))

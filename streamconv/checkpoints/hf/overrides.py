@@ -7,7 +7,8 @@ from streamconv.errors import RefusedError
 
 THETA, SCALING, PARAMETERS = "rope_theta", "rope_scaling", "rope_parameters"
 KINDS = ("rope_type", "type")
-NO_SCALING = (THETA, "partial_rotary_factor")  # transformers 5 keeps these in the same section
+SHARE, TEXT = "partial_rotary_factor", "text_config"
+NO_SCALING = (THETA, SHARE, "mrope_section", "mrope_interleaved")  # transformers 5 keeps these in the same section
 
 
 def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,6 +25,10 @@ def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, 
                     f"Give the whole path, as in --set {PARAMETERS}.{kinds_of_layer[0]}.{THETA}=N."
                 )
             changed = _with_key(changed, key, value)
+        elif name and isinstance(inner := changed.get(section), dict) and section == TEXT:
+            changed[section] = overridden(inner, {name: value})
+        elif key == SHARE and SHARE in parameters:
+            changed |= _with_rope(changed, PARAMETERS, SHARE, value) | ({SHARE: value} if SHARE in changed else {})
         elif section in (THETA, SCALING, PARAMETERS):
             changed |= _with_rope(changed, section, name, value)
         else:

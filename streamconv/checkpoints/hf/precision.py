@@ -8,12 +8,10 @@ from msgspec.structs import replace
 from streamconv.checkpoints.hf import family_choice
 from streamconv.families.fp32_modules import kept_in_fp32
 from streamconv.job import Job
-from streamconv.model.classifiers import scored_in
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.roles import Role
-from streamconv.model.rules import bind
 from streamconv.tensors import DType
 
 # What is cast or kept as one: the roles of one stored tensor, or a carried tensor. Experts have a name each.
@@ -26,9 +24,7 @@ def with_kept_tensors(model: Model, dtype: DType, job: Job, ledger: Ledger, is_f
         return model
     config, named = model.config, Named([((name,), [name]) for name in model.carried])
     if model.tensors:
-        family = family_choice.of_config(config, job) or family_choice.of_architecture(
-            model.arch, model.dialect, job, ledger
-        )
+        family = family_choice.of_model(model, job, ledger)
         config = {"model_type": family.model_type}
         named += _by_role(model, family)
     kept: set[Role | str] = set()
@@ -41,8 +37,7 @@ def with_kept_tensors(model: Model, dtype: DType, job: Job, ledger: Ledger, is_f
 
 
 def _by_role(model: Model, family: Family) -> Named:
-    rules = family.forms(family.base, scored_in(model.arch))[0]
-    stored_tensors = bind(rules, model.arch, f"The family {family.model_type}")
+    stored_tensors = family.stored_tensors(model.arch, family.base)
     named: Named = [(stored.roles, stored.names()) for stored in stored_tensors]
     return named + [((role,), [name]) for name, role in family.repeated(model.arch, family.base).items()]
 

@@ -12,10 +12,10 @@ from streamconv.containers import safetensors
 from streamconv.containers.documents import json_bytes
 from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.classifiers import scored_by_config, scored_in
+from streamconv.model.classifiers import scored_by_config
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, with_dtype
-from streamconv.model.rules import bind, state_dict
+from streamconv.model.rules import state_dict
 from streamconv.plans import OutputFile
 from streamconv.tensors import Tensor
 from streamconv.transforms.positions import with_position_padding
@@ -89,7 +89,7 @@ def shard_files(
 def named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of a model that goes by role, under their Hugging Face names, and its config."""
     if model.config is None:
-        family = family_choice.of_architecture(model.arch, model.dialect, job, ledger)
+        family = family_choice.of_model(model, job, ledger)
         config = family.config(model.arch) | model.token_ids
     else:
         family, config = family_choice.required(model.config, job), model.config
@@ -108,8 +108,7 @@ def named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], di
     model = with_vocab_rows(model, model.arch.vocab, ledger)
     padding = family.settings.get("position_padding", 0)
     model = with_position_padding(model, padding if isinstance(padding, int) else 0, ledger)
-    rules = family.forms(base, scored_in(model.arch))[0]
-    tensors = state_dict(bind(rules, model.arch, f"The family {family.model_type}"), model.tensors)
+    tensors = state_dict(family.stored_tensors(model.arch, base), model.tensors)
     tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
     listed = config.get("architectures")
     is_named = isinstance(listed, list) and [family.class_named(name) for name in listed] == [chosen]

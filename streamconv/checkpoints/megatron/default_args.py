@@ -3,7 +3,7 @@
 from streamconv.blocks.latent_attention import PLAIN_QUERIES
 from streamconv.blocks.score import TASK
 from streamconv.checkpoints.megatron.settings import ACTIVATION, OWN_BLOCKS
-from streamconv.model.block import Args
+from streamconv.model.block import VARIANT, Args
 
 NO_PERSISTENT_NORM = "no_persist_layer_norm"
 DEFAULTS: Args = {
@@ -23,7 +23,7 @@ UNREAD: tuple[str, ...] = (
     "rotary_seq_len_interpolation_factor",
     "spec",
 )
-UNREAD += ("hybrid_layer_pattern",)
+UNREAD += ("hybrid_layer_pattern", VARIANT)
 
 
 def completed(args: Args) -> Args:

@@ -9,6 +9,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.hf import configs, family_choice, quantised
+from streamconv.checkpoints.hf.overrides import overridden
 from streamconv.checkpoints.megatron import hybrid, run_config, score_heads, trainer_spellings, vocabulary
 from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.checkpoints.megatron.run_config import RUN_CONFIG
@@ -24,7 +25,7 @@ from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
-from streamconv.model.settings import Dialect, describe
+from streamconv.model.settings import Dialect, describe, flattened
 from streamconv.model.ways_on import keys_between
 
 # Training always saves these. Converters often save a handful of sizes and no more.
@@ -238,8 +239,8 @@ def _brought_up_to_date(
         )
     if by_config.prediction_layers and not arch.prediction_layers:
         by_config = by_config.having(prediction_layers=0)
-        if keys := [key for key in family.dialect.keys_of("prediction_layers") if key in config]:
-            config = config | dict.fromkeys(keys, 0)
+        if keys := [key for key in family.dialect.keys_of("prediction_layers") if key in flattened(config)]:
+            config = overridden(config, dict.fromkeys(keys, 0))
             ledger.notes.append(
                 "The config announces multi-token prediction layers. This run has none, so it now says 0."
             )

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.checkpoints.megatron import names
-from streamconv.checkpoints.megatron.layout import Layout
+from streamconv.checkpoints.megatron.layout import Layout, needs_te
 from streamconv.model.architecture import Architecture
-from streamconv.model.rules import StoredTensor
+from streamconv.model.block import MegatronRule
+from streamconv.model.rules import Rule, StoredTensor
 from streamconv.tensors import Shape
 
 COMMON = "common.pt"
@@ -18,12 +19,14 @@ class DistKey(NamedTuple):
     """The key of a stored tensor in torch_dist.
 
     `spellings` are keys that each hold the tensor. If `layers` is not 0, a key stacks that many layers, and this
-    DistKey stands for the layer of its role.
+    DistKey stands for the one numbered `layer`. `extra_states` are the keys of the objects that go with it.
     """
 
     stored: StoredTensor
     spellings: tuple[str, ...]
+    extra_states: tuple[str, ...] = ()
     layers: int = 0
+    layer: int = 0
 
     @property
     def leading_axes(self) -> Shape:
@@ -41,19 +44,36 @@ def dist_keys(arch: Architecture, layer_keys: str) -> Iterator[DistKey]:
     The first spelling is Transformer Engine's. For a few norms the local layers, which no hybrid has, ask for another.
     """
     te = Layout(experts="stacked", layer_keys=layer_keys)
-    local = {named.stored.role: named.stored for named in names.core(arch, replace(te, megatron_impl="local"))}
     has_te_keys = all(block.HAS_TE_KEYS_WHEN_LOCAL for block in arch.used)
+    in_local_layers = [] if has_te_keys else names.core(arch, replace(te, megatron_impl="local"))
+    local = {named.stored.role: named.stored for named in in_local_layers}
+    has_local_layers = not (te.is_hybrid or needs_te(arch))
     for named in names.core(arch, te):
-        stored, role, prefix, layers = named.stored, named.stored.role, "", 0
+        stored, role, prefix = named.stored, named.stored.role, ""
+        layer, layers = 0, 0
         spellings = [stored.name(expert="")]
-        if not has_te_keys and not te.is_hybrid:
+        if has_local_layers and not has_te_keys:
             spellings.append(local[role].name(expert=""))
-        elif role.module == "moe_norm" and not te.is_hybrid:
+        elif has_local_layers and role.module == "moe_norm":
             spellings.append(f"mlp.linear_fc1.layer_norm_{role.param}")
         if prefixes := names.prediction_prefixes(named, arch, te):
             prefix = prefixes[0]
         elif role.layer is not None and layer_keys == "stacked":
-            prefix, layers = "decoder.layers.", arch.layers
+            prefix, layer, layers = "decoder.layers.", role.layer, arch.layers
         elif role.layer is not None:
-            prefix = f"decoder.layers.{names.layer_number(role.layer, named.position, te)}."
-        yield DistKey(stored, tuple(prefix + name for name in dict.fromkeys(spellings)), layers)
+            prefix = f"decoder.layers.{names.layer_number(role.layer, named.position, arch, te)}."
+        keys = tuple(prefix + name for name in dict.fromkeys(spellings))
+        extra_states = tuple(name for key in keys for name in names.extra_states(stored, key, is_te=True))
+        whole = DistKey(stored, keys, extra_states, layers, layer)
+        yield from _in_parts(whole, stored.rule, prefix) if isinstance(stored.rule, MegatronRule) else [whole]
+
+
+def _in_parts(whole: DistKey, rule: MegatronRule, prefix: str) -> Iterator[DistKey]:
+    """Yields the keys of a tensor whose rule names them: one for each role, or one for all."""
+    if rule.stacked_at:
+        whole = whole._replace(layer=rule.stacked_at[0], layers=rule.stacked_at[1])
+    if not rule.dist_names:
+        yield whole
+    for name, role, shape in zip(rule.dist_names, whole.stored.roles, whole.stored.shapes, strict=False):
+        part = StoredTensor(Rule(name, (role.module,), split=rule.split), (role,), (shape,))
+        yield whole._replace(stored=part, spellings=(prefix + part.name(),))

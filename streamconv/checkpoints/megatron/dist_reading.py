@@ -76,7 +76,7 @@ class DistFiles:
             if key.spellings[0] not in whole:
                 whole[key.spellings[0]] = fetch(key)
             if (tensor := whole[key.spellings[0]]) is not None:
-                tensor = tensor.select(key.stored.role.layer or 0) if key.layers else tensor
+                tensor = tensor.select(key.layer) if key.layers else tensor
                 if key.stored.experts:  # their chunks are mostly alike, and then are planned as one
                     tensor = stack([tensor.select(expert) for expert in range(key.stored.experts)])
                 tensors |= key.stored.unpack(tensor)

@@ -17,7 +17,8 @@ SWITCHED_OFF = {
     "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
-PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq")  # one word; other lists are several
+# These lists are one word, and others several.
+PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq")
 
 
 def as_flag(key: str, value: Any) -> str:

@@ -1,6 +1,7 @@
 """Megatron's HybridModel, which makes a layer of each block and lists them in a pattern of letters.
 
-The rest of streamconv knows GPTModel's args. These are translated as they are read, and again as they are written.
+The rest of streamconv knows GPTModel's args. These are translated as they are read, and again as they are written. A
+pattern whose letters do not pair up into GPTModel's layers stays, as a setting.
 """
 
 from collections.abc import Sequence
@@ -9,12 +10,11 @@ from typing import Any
 
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import MOST_LAYERS, Architecture
-from streamconv.model.block import Args, Block, Position, shipped_kinds
+from streamconv.model.block import HALVES, VARIANT, Args, shipped_kinds
+from streamconv.model.settings import Config, Derived, Fields, Settings
 
 PATTERN, OLD_PATTERN, OLD_PREDICTION = "hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern"
 SAVED_PATTERN = "streamconv_saved_pattern"  # holds a run's pattern once its args are GPTModel's
-# Each layer of the model becomes one of HybridModel's for each of these.
-HALVES = (Position.ATTENTION, Position.FEED_FORWARD)
 STACK_SPEC = "hybrid_stack_spec"  # in run_config.yaml, the object that --spec named
 PLAIN_SPECS = (
     ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"],
@@ -22,12 +22,14 @@ PLAIN_SPECS = (
 )
 # These have a 0 or a 1 for each layer. A number N instead marks every Nth layer with the value given here.
 BY_LAYER = {"window_attn_skip_freq": 0, "no_rope_freq": 1}
+SINGLE_BLOCKS = "M*-E"  # the letters that a model of single blocks may have
 
 
 def pattern_of(arch: Architecture, stage_layers: Sequence[int] = ()) -> str:
     """The model's pattern, with `|` between stages that have these numbers of letters."""
     letters = "".join(block.LETTER for _, block in arch.blocks if block.POSITION in HALVES)
-    main, prediction = letters[: 2 * arch.layers], letters[2 * arch.layers :]
+    count = arch.blocks_per_layer * arch.layers
+    main, prediction = letters[:count], letters[count:]
     edges = pairwise(accumulate(stage_layers or [len(main)], initial=0))
     return "|".join(main[start:end] for start, end in edges) + f"/{prediction[:2]}" * arch.prediction_layers
 
@@ -65,31 +67,81 @@ def require_same_layers(arch: Architecture, args: Args) -> None:
 
 def as_hybrid_args(args: Args, arch: Architecture, stage_layers: Sequence[int]) -> Args:
     """GPTModel's args for `arch`, as HybridModel needs them."""
-    changes: Args = {"num_layers": 2 * arch.layers, PATTERN: pattern_of(arch, stage_layers)}
+    changes: Args = {"num_layers": arch.blocks_per_layer * arch.layers, PATTERN: pattern_of(arch, stage_layers)}
+    if arch.layer_letters:
+        return args | changes
     for key, mark in BY_LAYER.items():
         if args.get(key):
-            changes[key] = [value for value in _for_each_layer(args[key], mark, arch.layers) for _ in HALVES]
+            changes[key] = [value for value in for_each_layer(args[key], mark, arch.layers) for _ in HALVES]
+    for block in arch.used:
+        changes |= block.recounted(args, is_for_hybrid=True)
     return args | changes
 
 
 def as_gpt_args(args: Args) -> Args:
-    """The args of the GPTModel that computes the same. Those with a pattern that has none stay, and are pinned."""
+    """The args of the GPTModel that computes the same. Those with a pattern that no blocks spell stay as they are."""
     pattern = _whole_pattern(args)
     main, *predictions = pattern.replace("|", "").split("/")
-    layers = _pairs(main)
-    if not layers or any(len(_pairs(prediction)) != 1 for prediction in predictions):
+    if not main or not _are_alike(predictions):
         return args
-    changes: Args = {SAVED_PATTERN: pattern, "num_layers": len(layers), "mtp_num_layers": len(predictions) or None}
+    changes: Args = {SAVED_PATTERN: pattern, "mtp_num_layers": len(predictions) or None}
     changes["use_rope_scaling"] = False  # HybridModel does not read it
     if args.get("spec") in PLAIN_SPECS:
         changes |= {"spec": None, STACK_SPEC: None}
-    for kind in shipped_kinds():
-        changes |= kind.args_for_layers([kind in pair for pair in layers])
-    for key, mark in BY_LAYER.items():
-        if args.get(key):
-            changes[key] = _for_each_layer(args[key], mark, len(main))[::2]
+    if _are_single_blocks(main):
+        changes |= _for_layers(args, list(main)) | {PATTERN: pattern.replace("|", "")}
+    elif layers := _pairs(main):
+        changes |= _of_whole_layers(args, layers)
+    else:
+        return args
     said = (PATTERN, OLD_PATTERN, OLD_PREDICTION, "is_hybrid_model", "encoder_num_layers")
     return {key: value for key, value in args.items() if key not in said} | changes
+
+
+def _of_whole_layers(args: Args, layers: list[str]) -> Args:
+    changes = _for_layers(args, layers)
+    for key, mark in BY_LAYER.items():
+        if args.get(key):
+            changes[key] = for_each_layer(args[key], mark, 2 * len(layers))[::2]
+    with_variant = args | changes
+    for kind in shipped_kinds():
+        changes |= kind.recounted(with_variant, is_for_hybrid=False)
+    return changes
+
+
+def _for_layers(args: Args, layers: list[str]) -> Args:
+    """The args that give each layer the blocks with its letters. A run's own variant of attention stays."""
+    changes: Args = {"num_layers": len(layers)}
+    for kind in shipped_kinds():
+        changes |= kind.args_for_layers([kind.LETTER in tuple(letters) for letters in layers])
+    return changes | {VARIANT: args[VARIANT]} if args.get(VARIANT) else changes
+
+
+def _read_letters(args: Config, fields: Fields) -> str:
+    pattern = str(args.get(PATTERN) or "")
+    main, *predictions = pattern.split("/")
+    if pattern and not (_are_single_blocks(main) and len(main) == fields.layers and _are_alike(predictions)):
+        raise ValueError(f"{PATTERN} is {pattern!r:.80}, whose layers streamconv has no blocks for")
+    return main
+
+
+def _are_single_blocks(letters: str) -> bool:
+    return set(letters) <= set(SINGLE_BLOCKS) and ("M" in letters or not _pairs(letters))
+
+
+def _are_alike(predictions: list[str]) -> bool:
+    """Whether each prediction layer is the same one whole layer."""
+    return all(_pairs(letters) == predictions[:1] for letters in predictions)
+
+
+def _write_letters(letters: str, arch: Architecture) -> Args:
+    return {PATTERN: letters + f"/{arch.prediction_letters}" * arch.prediction_layers} if letters else {}
+
+
+SETTINGS: Settings = {
+    "layer_letters": Derived(PATTERN, _read_letters, _write_letters),
+    "prediction_letters": Derived(PATTERN, lambda args, fields: str(args.get(PATTERN) or "").partition("/")[2][:2]),
+}
 
 
 def without_plain_spec(run_config: Args, args: Args) -> Args:
@@ -103,21 +155,22 @@ def _whole_pattern(args: Args) -> str:
     count = args.get("mtp_num_layers")
     if not isinstance(pattern, str):
         return ""
+    pattern = pattern.rstrip("/")  # Megatron-Bridge ends it so for a model without prediction layers
     if "/" not in pattern and type(count) is int and 0 < count <= MOST_LAYERS:
         return pattern + f"/{prediction!s:.3}" * count
     return pattern
 
 
-def _pairs(letters: str) -> list[tuple[type[Block], type[Block]]]:
-    """The two blocks of each layer. Empty unless the letters are those of whole layers."""
-    first, second = ({kind.LETTER: kind for kind in shipped_kinds() if half == kind.POSITION} for half in HALVES)
-    try:
-        return [(first[a], second[b]) for a, b in zip(letters[::2], letters[1::2], strict=True)]
-    except (KeyError, ValueError):
+def _pairs(letters: str) -> list[str]:
+    """The two letters of each layer. Empty unless they are those of whole layers."""
+    first, second = ({kind.LETTER for kind in shipped_kinds() if half == kind.POSITION} for half in HALVES)
+    if len(letters) % 2 or not (set(letters[::2]) <= first and set(letters[1::2]) <= second):
         return []
+    return [letters[start : start + 2] for start in range(0, len(letters), 2)]
 
 
-def _for_each_layer(value: Any, mark: int, layers: int) -> list[Any]:
+def for_each_layer(value: Any, mark: int, layers: int) -> list[Any]:
+    """A list with a 0 or a 1 for each layer. A number N gives every Nth layer the `mark`."""
     if isinstance(value, int):
         return [1 - mark if (layer + 1) % value else mark for layer in range(layers)]
     return value if isinstance(value, list) else [value]

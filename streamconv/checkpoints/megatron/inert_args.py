@@ -207,25 +207,21 @@ _KEYS = _names(
     retro_neighbor_dirs retro_num_neighbors retro_num_retrieved_chunks retro_project_dir retro_return_doc_ids
     retro_split_preprocessing retro_verify_neighbor_count retro_workdir
     """,
-    # Read only by the state-space layers of hybrid_layer_pattern.
+    # The kernels of Mamba layers, and the args of state-space layers that only another spec builds.
     """
     disable_mamba_mem_eff_path gdp_cutedsl_kernel gdp_g_clamp_value gdp_num_chunk_states_to_recompute
-    gdp_num_householder mamba_head_dim mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype
-    mamba_kernel_backend mamba_num_groups mamba_num_heads mamba_replay_buffer_len mamba_replay_ssm mamba_state_dim
-    mamba_training_ssm_states_dtype use_mamba_mem_eff_path
+    gdp_num_householder mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype mamba_kernel_backend
+    mamba_replay_buffer_len mamba_replay_ssm mamba_training_ssm_states_dtype use_mamba_mem_eff_path
     """,
-    # Read only with experimental_attention_variant: linear, sparse and compressed attention.
+    # Kernels, precision and losses of linear and sparse attention, and the args of variants that are refused.
     """
-    csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size dsa_fwd_use_dense_attn
-    dsa_indexer_head_dim dsa_indexer_k_norm_epsilon dsa_indexer_k_norm_fp32 dsa_indexer_kpool
-    dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization dsa_indexer_loss_coeff dsa_indexer_mode
-    dsa_indexer_n_heads dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved dsa_indexer_rotate_activation
-    dsa_indexer_scoring_relu dsa_indexer_skip_topk_offset dsa_indexer_topk dsa_indexer_topk_freq
-    dsa_indexer_use_sparse_loss dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization
-    dsa_kernel_backend dsa_reset_indexer_on_load experimental_attention_variant_loss_scale_func gdn_conv_pad_alignment
-    gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion linear_attention_freq
-    linear_conv_kernel_dim linear_cp_layout linear_cp_mode linear_key_head_dim linear_num_key_heads
-    linear_num_value_heads linear_value_head_dim output_projection_groups output_projection_lora_rank
+    csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size dsa_indexer_k_norm_fp32
+    dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization
+    dsa_indexer_qk_proj_use_quantization dsa_indexer_rotate_activation dsa_indexer_use_sparse_loss
+    dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization dsa_kernel_backend
+    dsa_reset_indexer_on_load experimental_attention_variant_loss_scale_func gdn_conv_pad_alignment
+    gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion linear_cp_layout linear_cp_mode
+    output_projection_groups output_projection_lora_rank
     """,
     # Read only with use_mup.
     "mup_attn_scale_power mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult mup_width_mult",
@@ -240,10 +236,9 @@ _KEYS = _names(
     wide_residual_learned_retention wide_residual_retention_init wide_residual_retention_max_forget
     wide_residual_streamwise_sigmoid_init_scale
     """,
-    # Read only with moe_shortcut_connection, moe_latent_size or moe_num_hash_layers.
+    # Read only with moe_shortcut_connection or moe_num_hash_layers.
     """
     hash_moe_vocab_size moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
-    moe_use_norm_before_up_proj
     """,
     # Read only where moe_router_load_balancing_type is quantile_balancing.
     "moe_router_qb_num_bins moe_router_quantile_balancing_ema moe_router_quantile_balancing_estimation_scope",

@@ -32,7 +32,8 @@ def with_layer_args(args: Args, of_run: Args, arch: Architecture, layout: Layout
     is_told = (of_run | args).get(LAYER_FREQ) not in (None, 1)
     if layout.layer_keys != "separate" and is_told:
         args = args | {LAYER_FREQ: 1}
-    if layout.layer_keys == "separate" and args.get(LAYER_FREQ) in (None, 1):
+    would_stack = args.get(LAYER_FREQ) in (None, 1) and all(block.IS_STACKED for block in arch.used)
+    if layout.layer_keys == "separate" and would_stack:
         args = args | {LAYER_FREQ: [int(arch.block(Moe).is_in(arch, layer)) for layer in range(arch.layers)]}
     if layout.is_hybrid:  # its pattern says where the stages end
         ends = dict.fromkeys((SIZE_ARGS["first_stage_layers"], SIZE_ARGS["last_stage_layers"]))

@@ -111,7 +111,15 @@ class Layout(Struct, frozen=True, kw_only=True):
         return [(stage, number) for stage, count in enumerate(self.stage_layers) for number in range(count)]
 
 
+def needs_te(arch: Architecture) -> bool:
+    """Whether Megatron has no local layers for this model."""
+    local = Layout(megatron_impl="local")
+    return any(block.ONLY_IN_BRIDGE or list(block.layout_problems(arch, local)) for block in arch.used)
+
+
 def has_like_layers(arch: Architecture) -> bool:
     """Whether all layers have the same blocks, so that they can be stacked."""
+    if not all(block.IS_STACKED for block in arch.used):
+        return False
     kinds = [type(block) for layer, block in arch.blocks if layer is not None and layer < arch.layers]
     return all(kinds.count(kind) == arch.layers for kind in set(kinds))

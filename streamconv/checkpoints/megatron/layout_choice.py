@@ -11,6 +11,7 @@ from streamconv.checkpoints.megatron.layout import Layout, has_like_layers
 from streamconv.errors import RefusedError
 from streamconv.job import Job, flag
 from streamconv.model.architecture import Architecture
+from streamconv.model.block import needs_transformer_engine
 
 UNEVEN = ("first_stage_layers", "last_stage_layers")
 
@@ -21,7 +22,9 @@ def chosen(job: Job, arch: Architecture, source: Layout | None, notes: list[str]
     kept = source or Layout()
     layout = replace(kept, **given)
     if "etp" not in given and kept.etp == kept.tp:
-        layout = replace(layout, etp=layout.tp)
+        layout = replace(layout, etp=1 if arch.has_experts and arch.mlp_bias else layout.tp)
+    if arch.layer_letters and "layer_keys" not in given:
+        layout = replace(layout, layer_keys="hybrid")
     if layout.layer_keys == "stacked" and "layer_keys" not in given and not has_like_layers(arch):
         layout = replace(layout, layer_keys="separate")
     if layout.is_hybrid:  # HybridModel has no other modules
@@ -34,6 +37,9 @@ def chosen(job: Job, arch: Architecture, source: Layout | None, notes: list[str]
         layout = _with_stages(layout, kept, arch, given, notes)
     except ValueError as error:
         problems.append(str(error))
+    problems += [problem for block in arch.used for problem in block.layout_problems(arch, layout)]
+    if arch.norm_plus_one and not problems:
+        problems += needs_transformer_engine("norms whose gain is 1 + w", layout)
     if problems:
         raise RefusedError(*problems)
     return layout
@@ -56,7 +62,9 @@ def _with_stages(layout: Layout, kept: Layout, arch: Architecture, given: dict[s
                 f"The run's pipeline layout, {layout.pp_layout!r:.80}, does not fit these stages, and is left."
             )
             layout = _evenly_staged(replace(layout, pp_layout=None, vpp=given.get("vpp", 1)), arch, given, notes)
-    return replace(layout, stage_layers=tuple(2 * n for n in layout.stage_layers)) if layout.is_hybrid else layout
+    if layout.is_hybrid:
+        return replace(layout, stage_layers=tuple(arch.blocks_per_layer * n for n in layout.stage_layers))
+    return layout
 
 
 def _evenly_staged(layout: Layout, arch: Architecture, given: dict[str, Any], notes: list[str]) -> Layout:
@@ -105,6 +113,8 @@ def _staged_by_text(layout: Layout, text: str, arch: Architecture, given: dict[s
 
 
 def _key_problems(layout: Layout, kept: Layout, arch: Architecture) -> list[str]:
+    if arch.layer_letters and not layout.is_hybrid:
+        return ["Each layer of this model is a single block, as only a HybridModel has it. Give --layer-keys hybrid."]
     problems = []
     if layout.layer_keys == "stacked" and not has_like_layers(arch):
         problems.append("--layer-keys stacked needs layers that are all alike, and these differ. Give separate.")

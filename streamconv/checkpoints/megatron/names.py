@@ -5,12 +5,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.blocks.attention import QKV
-from streamconv.checkpoints.megatron.hybrid import HALVES
 from streamconv.checkpoints.megatron.layer_keys import HYBRID_FINAL_NORM
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
-from streamconv.model.block import Position, shipped_kinds
+from streamconv.model.block import HALVES, MegatronRule, Position, shipped_kinds
 from streamconv.model.roles import Role
 from streamconv.model.rules import COLUMNS, EXPERT, ROWS, Rule, StoredTensor, bind
 
@@ -97,9 +96,9 @@ def legacy(arch: Architecture, layout: Layout, version: float) -> list[Named]:
     return [Named(stored, positions[stored.role.module]) for stored in bind(rules, arch, "megatron-legacy")]
 
 
-def layer_number(layer: int, position: Position, layout: Layout) -> int:
+def layer_number(layer: int, position: Position, arch: Architecture, layout: Layout) -> int:
     """Megatron's number for the layer that has a block."""
-    return 2 * layer + HALVES.index(position) if layout.is_hybrid else layer
+    return 2 * layer + HALVES.index(position) if layout.is_hybrid and not arch.layer_letters else layer
 
 
 def prediction_prefixes(named: Named, arch: Architecture, layout: Layout) -> list[str]:
@@ -111,7 +110,7 @@ def prediction_prefixes(named: Named, arch: Architecture, layout: Layout) -> lis
     if role.module.startswith("prediction."):
         return [prefix]
     if layout.is_hybrid:
-        return [f"{prefix}{PREDICTION_BODIES[1]}.layers.{layer_number(0, named.position, layout)}."]
+        return [f"{prefix}{PREDICTION_BODIES[1]}.layers.{HALVES.index(named.position)}."]
     return [f"{prefix}{body}." for body in PREDICTION_BODIES]
 
 
@@ -124,6 +123,7 @@ def extra_states(stored: StoredTensor, name: str, is_te: bool) -> list[str]:
     """The name of the `_extra_state` that goes with this tensor, if any. Linears and TE's norms have one."""
     module, _, param = name.rpartition(".")
     has_one = "linear_" in module or module.endswith("eh_proj") or (is_te and "norm" in module)
-    return (
-        [f"{module}._extra_state"] if has_one and stored.role.param == "weight" and param.startswith("weight") else []
-    )
+    has_one = has_one and param.startswith("weight")
+    if isinstance(stored.rule, MegatronRule) and stored.rule.has_extra_state is not None:
+        has_one = stored.rule.has_extra_state
+    return [f"{module}._extra_state"] if has_one and stored.role.param == "weight" else []

@@ -5,7 +5,7 @@ from typing import Any
 from streamconv.blocks.moe import Moe, expert_layers
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.megatron import default_args, flags, hybrid, layer_keys, names, runs, settings
+from streamconv.checkpoints.megatron import default_args, flags, hybrid, layer_keys, names, runs, settings, shifts
 from streamconv.checkpoints.megatron.iterations import TRACKER, folder_of
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.checkpoints.megatron.layout_choice import chosen
@@ -44,6 +44,12 @@ def layout_for(model: Model, job: Job, ledger: Ledger, inherited: Layout | None 
     arch, run = model.arch, run_of(model)
     with ledger.gathering():
         require_expressible(arch, model.dialect, settings.dialect_for(arch), "Megatron")
+        if job.to != "megatron-bridge":
+            ledger.problems += [
+                f"Only Megatron-Bridge builds this model's {block.ONLY_IN_BRIDGE}. Give --to megatron-bridge."
+                for block in arch.used
+                if block.ONLY_IN_BRIDGE
+            ]
         ledger.notes += [note for block in arch.used for note in block.megatron_notes(arch)]
     layout = chosen(job, arch, inherited or (run.layout if run else None), ledger.notes)
     ledger.stop_if_refused()
@@ -59,7 +65,8 @@ class Output:
     def __init__(
         self, model: Model, layout: Layout, job: Job, ledger: Ledger, ckpt_format: str, more: Args | None = None
     ) -> None:
-        self.model, self.layout, self.ledger, self.run = model, layout, ledger, run_of(model)
+        self.model, self.originals = shifts.as_stored(model)
+        self.layout, self.ledger, self.run = layout, ledger, run_of(model)
         self.iteration = model.iteration
         self.vocab_rows = self._padded_vocab(job)
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
@@ -83,6 +90,8 @@ class Output:
             "checkpoint_version": CHECKPOINT_VERSION,
             "iteration": self.iteration or 0,
         }
+        if originals := (self.run.originals if self.run else self.originals):
+            common[shifts.ORIGINALS] = originals
         if self.run and self.run.progress:
             common |= runs.common_state(self.run.progress, self.model.arch, self.layout, self.ledger)
         return common

@@ -5,16 +5,11 @@ from typing import Any
 # These change the arithmetic and no tensor, and no family has them: another Megatron checkpoint can keep them. Each has
 # a flag. Those that matter to one block alone are in its `extras`.
 EXTRAS = {
-    "rotary_percent": 1,
     "rotary_interleaved": False,
-    "no_rope_freq": None,
-    "apply_layernorm_1p": False,
     "qk_l2_norm": False,
     "attn_logit_softcapping": None,
-    "activation_func_clamp_value": None,
     "activation_func_tanh_clamp_scale": None,
     "activation_func_tanh_clamp_scale_linear": None,
-    "glu_linear_offset": 0,
     "spec": None,
 }
 # These are always refused, unless a block has a setting of that name.
@@ -23,7 +18,7 @@ ONLY: dict[str, Any] = {
     **dict.fromkeys(("retro_add_retriever", "vision_pretraining"), False),
     "decoder_num_layers": None,
     # Layers of several kinds. A pattern that the blocks can spell is translated, and never gets here.
-    **dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern")),
+    **dict.fromkeys(("hybrid_override_pattern", "mtp_hybrid_override_pattern")),
     **dict.fromkeys(("hybrid_attention_ratio", "hybrid_mlp_ratio"), 0),
     **dict.fromkeys(("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json")),
     **dict.fromkeys(("is_hybrid_model", "heterogeneous_block_specs"), False),
@@ -31,11 +26,10 @@ ONLY: dict[str, Any] = {
     "per_block_parameters": [],
     # Attention, residual streams and experts that no block knows.
     **dict.fromkeys(("experimental_attention_variant", "linear_attention_type")),
-    **dict.fromkeys(("wide_residual", "wide_residual_num_streams", "moe_latent_size")),
+    **dict.fromkeys(("wide_residual", "wide_residual_num_streams")),
     **dict.fromkeys(("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")),
-    **dict.fromkeys(("attention_output_gate", "enable_mhc_connections", "enable_hyper_connections"), False),
+    **dict.fromkeys(("enable_mhc_connections", "enable_hyper_connections"), False),
     **dict.fromkeys(("use_mup", "mtp_use_repeated_layer", "moe_num_hash_layers", "moe_shortcut_connection"), False),
-    "softmax_type": "vanilla",
     # Arithmetic that Megatron's parser has no flag for, so that a flags file could not keep it.
     **dict.fromkeys(("softmax_scale", "final_logit_softcapping")),
     **dict.fromkeys(("enable_gpt_oss", "export_qk_l2_norm", "export_moe_apply_probs_on_input"), False),

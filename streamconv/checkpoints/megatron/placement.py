@@ -110,7 +110,7 @@ class Placement:
         if prefixes := names.prediction_prefixes(named, self.arch, self.layout):
             return [(self.prediction_stage, prefix + name) for prefix in prefixes]
         if role.layer is not None:
-            stage, number = self.homes[names.layer_number(role.layer, named.position, self.layout)]
+            stage, number = self.homes[names.layer_number(role.layer, named.position, self.arch, self.layout)]
             return [(stage, f"{names.LEGACY + 'encoder/' if self.is_legacy else 'decoder.'}layers.{number}.{name}")]
         if named.stored.rule.name == names.FINAL_NORM and self.arch.prediction_layers:
             return [(self.homes[-1][0], name)]  # prediction layers take its result, so it follows the last layer

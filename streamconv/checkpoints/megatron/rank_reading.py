@@ -167,7 +167,7 @@ class RankFiles:
             counts.append(
                 len({m[1] for name in model if (m := re.search(r"(?:decoder\.|encoder/)layers\.(\d+)\.", name))})
             )
-        layers = 2 * arch.layers if layout.is_hybrid else arch.layers
+        layers = arch.blocks_per_layer * arch.layers if layout.is_hybrid else arch.layers
         if sum(counts) != layers:
             raise RefusedError(
                 f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {layers}."

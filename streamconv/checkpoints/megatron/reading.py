@@ -5,7 +5,7 @@ from typing import Any
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
-from streamconv.checkpoints.megatron import hybrid, names, run_config, training, vocabulary
+from streamconv.checkpoints.megatron import hybrid, names, run_config, shifts, training, vocabulary
 from streamconv.checkpoints.megatron.description import described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
@@ -36,7 +36,7 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     if not saved.vocab_rows:
         raise RefusedError(f"{checkpoint.url} has no word embedding, so it is not Megatron's GPT model.")
     args = saved_args(saved.common)
-    if any(name.endswith("shared_experts.gate_weight") for name in saved.names):
+    if args and any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     output_layer = OutputLayer(saved.rows_of(names.HEAD), names.HEAD_BIAS in saved.names)
     found = described(args, opaque_args(saved.common), saved.vocab_rows, output_layer, checkpoint, job, needs, ledger)
@@ -60,7 +60,9 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         with ledger.gathering():
             states, progress = training.read(saved, arch, layout, args, tensors, job)
     bridge = _bridge_save(checkpoint) if isinstance(saved, DistFiles) else None
-    run = Run(args | training.counters(checkpoint), layout, training.iteration(saved), progress, knows_vocab, bridge)
+    originals = shifts.originals_in(saved.common, tensors, arch)
+    args |= training.counters(checkpoint)
+    run = Run(args, layout, training.iteration(saved), progress, knows_vocab, bridge, originals)
     compared: dict[str, Any] = {}
     if progress and needs.training_state == "compared":
         states, compared = training.to_compare(states, run)
@@ -70,7 +72,7 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         format="megatron-bridge" if bridge else saved.format,
         iteration=run.iteration,
         architecture=arch,
-        tensors=tensors,
+        tensors=shifts.as_meant(tensors, arch, {} if needs.keeps_args else originals),  # a reshard undoes the shift
         precise=precise_roles(tensors, arch),
         config=found.config,
         dialect=found.dialect,
@@ -78,6 +80,7 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
         vouched=found.vouched,
         caveats=caveats,
         files=companions.travelling(checkpoint),
+        bridge_class=str(bridge.run_config["model"].get("_target_")) if bridge else "",
         layout=layout.summary(arch),
         native=run,
         states=states,

@@ -4,6 +4,8 @@ import re
 from typing import Any
 
 from streamconv.blocks.latent_attention import LatentAttention
+from streamconv.blocks.sparse_attention import SparseAttention
+from streamconv.checkpoints.megatron.hybrid import STACK_SPEC
 from streamconv.checkpoints.megatron.saved_args import OBJECT, is_plain, with_new_names
 from streamconv.checkpoints.megatron.settings import ACTIVATION, LLAMA3
 from streamconv.containers.damage import parsing
@@ -32,10 +34,12 @@ PLAIN_MODELS = (
     r"megatron\.[\w.]+\.((Bridge)?GPT(MLA)?ModelConfig|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
     r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)(Model)?Provider\w*)"
     r"|megatron\.training\.models\.hybrid\.HybridModelConfig"
+    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|GLM5)ModelConfig"
 )
 PLAIN_BUILDERS = (
     r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"
     r"|megatron\.training\.models\.hybrid\.HybridModelBuilder"
+    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid|Qwen35Hybrid|GLM5)ModelBuilder"
 )
 # The functions that give Megatron's plain layers. DeepSeek's only leave out the query norm of a model that has none.
 PLAIN_SPECS = (
@@ -43,8 +47,10 @@ PLAIN_SPECS = (
     r"|megatron\.(bridge\.models\.(gpt_provider|gpt\.gpt_builder)|training\.models\.gpt)"
     r"\.(default|local|transformer_engine)_layer_spec"
     r"|megatron\.bridge\.models\.deepseek\.attention\.(get_deepseek_decoder_block_spec|replace_mla_self_attention)"
+    r"|megatron\.core\.[\w.]+\.get_transformer_block_with_experimental_attention_variant_spec"
+    r"|megatron\.bridge\.[\w.]+\.(transformer_engine|qwen35)_hybrid_stack_spec"
 )
-SPEC_KEYS = ("transformer_layer_spec", "mtp_layer_spec", "mtp_layer_spec_transform")
+SPEC_KEYS = ("transformer_layer_spec", "mtp_layer_spec", "mtp_layer_spec_transform", STACK_SPEC)
 HARMLESS_IN_A_SPEC = ("_target_", "_call_", "_partial_", "use_transformer_engine")
 
 
@@ -87,6 +93,8 @@ def as_args(document: dict[str, Any]) -> Args:
         "untie_embeddings_and_output_weights": not is_tied,
         "group_query_attention": args.get("num_query_groups") is not None,
     }
+    if str(model.get("_builder_")).endswith(".GLM5ModelBuilder"):  # it counts GPTModel's layers, in a hybrid
+        args |= SparseAttention.recounted(args, is_for_hybrid=True)
     return with_new_names(args | _vocabulary(document, model))
 
 

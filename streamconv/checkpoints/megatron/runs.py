@@ -9,6 +9,7 @@ from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args
 from streamconv.model.ledger import Ledger
 from streamconv.storage import File
+from streamconv.tensors import Tensor
 
 RESHARDABLE = "fully_reshardable"
 
@@ -35,6 +36,7 @@ class Run(Struct, frozen=True):
     progress: Progress | None
     knows_vocab: bool  # if not, the padding counts as tokens
     bridge: BridgeSave | None = None
+    originals: dict[str, dict[str, Tensor]] = {}  # see `shifts`
 
 
 def common_state(progress: Progress, arch: Architecture, layout: Layout, ledger: Ledger) -> dict[str, Any]:

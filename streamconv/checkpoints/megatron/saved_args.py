@@ -53,4 +53,7 @@ def with_new_names(args: Args) -> Args:
     }
     if args.get("rope_theta") == args.get("rotary_base"):  # Megatron still reads the other old names
         args.pop("rope_theta", None)
-    return as_gpt_args(args)
+    args = as_gpt_args(args)
+    if args.get("mtp_use_repeated_layer") and args.get("mtp_num_layers") in (None, 0, 1):  # nothing is repeated
+        args = args | {"mtp_use_repeated_layer": False}
+    return args

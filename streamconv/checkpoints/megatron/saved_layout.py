@@ -26,9 +26,10 @@ def with_stage_layers(layout: Layout, counts: tuple[int, ...], args: Args, arch:
     """The layout with these numbers of layers, and if they are uneven, the options that give them."""
     layout = replace(layout, stage_layers=counts, first_stage_layers=None, last_stage_layers=None)
     if layout.is_hybrid:
-        if len(set(counts)) == 1 or any(count % 2 for count in counts):  # no option cuts through a layer
+        each = arch.blocks_per_layer
+        if len(set(counts)) == 1 or any(count % each for count in counts):  # no option cuts through a layer
             return layout
-        return replace(layout, pp_layout=pp_layout.of_stage_layers([n // 2 for n in counts], arch.prediction_layers))
+        return replace(layout, pp_layout=pp_layout.of_stage_layers([n // each for n in counts], arch.prediction_layers))
     text = _saved_text(args, arch)
     if text and pp_layout.layers_by_stage(text) == counts:
         return replace(layout, pp_layout=text)
@@ -46,7 +47,7 @@ def _stage_layers(layout: Layout, args: Args, arch: Architecture) -> tuple[int, 
     """The number of Megatron's layers on each virtual stage. Empty if the args do not tell."""
     with suppress(ValueError):
         if layout.is_hybrid:
-            return hybrid.stage_layers(args) or layers_by_stage(layout, 2 * arch.layers)
+            return hybrid.stage_layers(args) or layers_by_stage(layout, arch.blocks_per_layer * arch.layers)
         if args.get(pp_layout.ARG):
             text = _saved_text(args, arch)
             return pp_layout.layers_by_stage(text) if text else ()

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 
-from streamconv.checkpoints.megatron.hybrid import SAVED_PATTERN
+from streamconv.checkpoints.megatron import hybrid
 from streamconv.checkpoints.megatron.pinned_args import EXTRAS
 from streamconv.families.spellings import width_per_head
 from streamconv.model import yarn
 from streamconv.model.architecture import Architecture, Rope
 from streamconv.model.block import Args, Block, Kinds, shipped_kinds
-from streamconv.model.settings import Config, Derived, Dialect, Fields, Key, Setting, Settings
+from streamconv.model.settings import Config, Derived, Dialect, Fields, Key, Setting, Settings, unless_usual
 
 # Megatron has no flag for this. The launcher adds one, and so it is saved with the rest.
 ACTIVATION = "streamconv_activation"
 # The user's own blocks in a model that streamconv wrote. Without their family, their settings would mean nothing.
 OWN_BLOCKS = "streamconv_blocks"
-OURS = (OWN_BLOCKS, SAVED_PATTERN)  # these are checked apart from the settings
+OURS = (OWN_BLOCKS, hybrid.SAVED_PATTERN)  # these are checked apart from the settings
 # Megatron's llama3 scaling takes the factor alone.
 LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: f"yarn_{name}" for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
@@ -30,8 +30,6 @@ def dialect_with(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
 
     def read_extras(args: Config, fields: Fields) -> Args:
         extras = {key: args[key] for key, usual in EXTRAS.items() if args.get(key) not in (None, usual, ["local"])}
-        if isinstance(pattern := extras.get("no_rope_freq"), list):
-            extras["no_rope_freq"] = _as_period(pattern)
         return extras | {key: value for kind in kinds for key, value in kind.extras(args, fields).items()}
 
     settings: dict[str, Setting] = dict(SHARED)
@@ -39,12 +37,6 @@ def dialect_with(kinds: Kinds, used: Iterable[type[Block]]) -> Dialect:
         settings |= spelt
     settings |= {"extras": Derived("settings", read_extras, lambda extras, arch: extras), **DROPOUTS}
     return Dialect(settings, own_kinds=kinds[len(shipped_kinds()) :])
-
-
-def _as_period(pattern: list[int]) -> int | list[int]:
-    """N for a pattern that marks every Nth layer, which is how the args say what run_config.yaml spells out."""
-    period = pattern.index(1) + 1 if 1 in pattern else 0
-    return period if period and pattern == ([0] * (period - 1) + [1]) * (len(pattern) // period) else pattern
 
 
 def _is_of_legacy_model(args: Config) -> bool:
@@ -77,14 +69,14 @@ def _write_activation(name: str, arch: Architecture) -> Args:
         has_flag = name in ("squared_relu", "gelu") or (name == "gelu_tanh" and arch.mlp_bias)
     if flag and (has_flag or arch.gated):
         args[flag] = True
-    if flag == "swiglu" and "glu_linear_offset" in arch.extras:
+    if flag == "swiglu" and arch.up_offset:
         args["bias_swiglu_fusion"] = False  # Megatron refuses that kernel with an offset
     return args if has_flag else args | {ACTIVATION: name}
 
 
 def _read_positions(args: Config, fields: Fields) -> str:
     kind = "rope" if args.get("use_rotary_position_embeddings") else args.get("position_embedding_type")
-    known = {None: "learned", "learned_absolute": "learned", "rope": "rope", "yarn": "rope"}
+    known = {None: "learned", "learned_absolute": "learned", "rope": "rope", "yarn": "rope", "none": "none"}
     if kind not in list(known):
         raise ValueError(f"position_embedding_type is {kind!r:.40}, which streamconv does not know")
     return known[kind]
@@ -92,28 +84,30 @@ def _read_positions(args: Config, fields: Fields) -> str:
 
 def _write_positions(kind: str, arch: Architecture) -> Args:
     rotary = "yarn" if arch.rope.kind == "yarn" else "rope"
-    return {"position_embedding_type": rotary if kind == "rope" else "learned_absolute"}
+    return {"position_embedding_type": {"rope": rotary, "none": "none"}.get(kind, "learned_absolute")}
 
 
 def _read_rope(args: Config, fields: Fields) -> Rope:
     theta = float(args.get("rotary_base") or 10_000)
-    if args.get("position_embedding_type") == "yarn":  # it reads neither of the other two scalings, even at factor 1
+    if args.get("position_embedding_type") == "yarn":  # even at factor 1, it reads none of the args below
         return yarn.from_args(args, YARN_ARGS, theta)
     linear, llama3 = args.get("rotary_seq_len_interpolation_factor") or 1, args.get("use_rope_scaling")
     if linear != 1 and llama3:
         raise ValueError("use_rope_scaling and rotary_seq_len_interpolation_factor are both set")
+    share = float(args.get("rotary_percent") or 1)
     if linear != 1:
-        return Rope(theta, "linear", {"factor": linear})
+        return Rope(theta, "linear", {"factor": linear}, share)
     if llama3:
-        return Rope(theta, "llama3", LLAMA3 | {"factor": args.get("rope_scaling_factor", 8.0)})
-    return Rope(theta)
+        return Rope(theta, "llama3", LLAMA3 | {"factor": args.get("rope_scaling_factor", 8.0)}, share)
+    return Rope(theta, share=share)
 
 
 def without_unread_scaling(args: Args) -> Args:
-    """The args without an interpolation that YaRN hides. A reshard writes YaRN at factor 1 as the plain rope."""
-    if args.get("position_embedding_type") == "yarn" and args.get("rotary_seq_len_interpolation_factor"):
-        return args | {"rotary_seq_len_interpolation_factor": None}
-    return args
+    """The args without what YaRN hides. A reshard writes YaRN at factor 1 as the plain rope."""
+    if args.get("position_embedding_type") != "yarn":
+        return args
+    plain = {"rotary_seq_len_interpolation_factor": None, "rotary_percent": 1.0}
+    return args | {key: value for key, value in plain.items() if args.get(key)}
 
 
 def _write_rope(rope: Rope, arch: Architecture) -> Args:
@@ -122,12 +116,23 @@ def _write_rope(rope: Rope, arch: Architecture) -> Args:
     args: Args = {"rotary_base": int(rope.theta), "use_rope_scaling": rope.kind == "llama3"}
     if rope.kind == "yarn":
         return args | yarn.to_args(rope, YARN_ARGS)
+    if rope.share != 1:
+        args["rotary_percent"] = rope.share
     factor = rope.scaling.get("factor", 1)
     by_kind = {
         "llama3": {"rope_scaling_factor": factor},
         "linear": {"rotary_seq_len_interpolation_factor": int(factor)},
     }
     return args | by_kind.get(rope.kind, {})
+
+
+def _read_layers_without_rope(args: Config, fields: Fields) -> tuple[int, ...]:
+    marks = hybrid.for_each_layer(args.get("no_rope_freq") or [0] * fields.layers, 1, fields.layers)
+    return tuple(n for n in range(fields.layers) if marks[n])
+
+
+def _write_layers_without_rope(layers: tuple[int, ...], arch: Architecture) -> Args:
+    return {"no_rope_freq": [int(n in layers) for n in range(arch.layers)]} if layers else {}
 
 
 def _read_windows(args: Config, fields: Fields) -> tuple[int, ...]:
@@ -137,9 +142,8 @@ def _read_windows(args: Config, fields: Fields) -> tuple[int, ...]:
     if not window or window[0] < 0:
         return ()
     # Megatron counts the tokens before the current one.
-    skip, layers = args.get("window_attn_skip_freq"), range(fields.layers)
-    slides = [(n + 1) % skip for n in layers] if isinstance(skip, int) else skip or [1] * fields.layers
-    return tuple(window[0] + 1 if slides[n] else 0 for n in layers)
+    slides = hybrid.for_each_layer(args.get("window_attn_skip_freq") or [1] * fields.layers, 0, fields.layers)
+    return tuple(window[0] + 1 if slides[n] else 0 for n in range(fields.layers))
 
 
 def _write_windows(windows: tuple[int, ...], arch: Architecture) -> Args:
@@ -152,9 +156,16 @@ def _write_windows(windows: tuple[int, ...], arch: Architecture) -> Args:
 
 
 ACTIVATION_ARGS = (ACTIVATION, "squared_relu", "quick_geglu", "bias_gelu_fusion", "openai_gelu", "onnx_safe")
-ROPE_ARGS = ("rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor")
+ROPE_ARGS: tuple[str, ...] = (
+    "rotary_base",
+    "rotary_seq_len_interpolation_factor",
+    "use_rope_scaling",
+    "rope_scaling_factor",
+)
+ROPE_ARGS += ("rotary_percent",)
 SHARED: Settings = {
     "layers": Key("num_layers"),
+    **hybrid.SETTINGS,
     "hidden": Key("hidden_size"),
     "heads": Key("num_attention_heads"),
     "kv_heads": Derived(
@@ -174,9 +185,12 @@ SHARED: Settings = {
     "tied": Key("untie_embeddings_and_output_weights", False, choices={False: True, True: False}),
     "norm": Key("normalization", "LayerNorm", choices={"LayerNorm": "layer", "RMSNorm": "rms"}),
     "norm_eps": Key("norm_epsilon", 1e-5, aliases=("layernorm_epsilon",)),
+    "norm_plus_one": unless_usual(Key("apply_layernorm_1p", False)),
     "qk_norm": Key("qk_layernorm", False),
     "activation": Derived("activation setting", _read_activation, _write_activation, ACTIVATION_ARGS),
     "gated": Derived("swiglu", lambda args, fields: bool(args.get("swiglu") or args.get("quick_geglu"))),
+    "activation_limit": unless_usual(Key("activation_func_clamp_value", 0.0)),
+    "up_offset": unless_usual(Key("glu_linear_offset", 0.0)),
     "out_bias": Key("add_bias_linear", True),
     "mlp_bias": Key("add_bias_linear", True),
     "qkv_bias": Derived(
@@ -188,6 +202,7 @@ SHARED: Settings = {
         "position_embedding_type", _read_positions, _write_positions, ("use_rotary_position_embeddings",)
     ),
     "rope": Derived("rope setting", _read_rope, _write_rope, (*ROPE_ARGS, *YARN_ARGS.values())),
+    "layers_without_rope": Derived("no_rope_freq", _read_layers_without_rope, _write_layers_without_rope),
     "windows": Derived("window_size", _read_windows, _write_windows, ("window_attn_skip_freq",)),
 }
 DROPOUTS: Settings = {"attention_dropout": Key("attention_dropout", 0.0), "hidden_dropout": Key("hidden_dropout", 0.0)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from streamconv.checkpoints.format import Written
-from streamconv.checkpoints.megatron import names, output
+from streamconv.checkpoints.megatron import output
 from streamconv.checkpoints.megatron.dist_keys import COMMON, DistKey, dist_keys
 from streamconv.containers import dcp, dcp_writing, torch_save
 from streamconv.containers.dcp_writing import Chunk
@@ -64,7 +64,7 @@ class _Prepared:
     def __init__(self, key: DistKey, by_prefix: Mapping[str, Mapping[Role, Tensor]]) -> None:
         stored, axis = key.stored, 1 if key.stored.experts else 0
         self.shape, self.rest = interned(key.shape), (0,) * (len(stored.shape) - 1)
-        self.layer: Shape = (stored.role.layer or 0,) if key.layers else ()
+        self.layer: Shape = (key.layer,) if key.layers else ()
         self.parts = [
             (prefix + spelling, start, part)
             for prefix, tensors in by_prefix.items()
@@ -73,7 +73,7 @@ class _Prepared:
             for start, part in dcp_writing.cut_rows(stored.pack(tensors), axis)
         ]
         self.counts = ".".join(map(str, key.leading_axes or (1,)))
-        self.extra_states = [name for spelling in key.spellings for name in names.extra_states(stored, spelling, True)]
+        self.extra_states = key.extra_states
 
     def chunks(self, expert: int | None) -> Iterator[Chunk]:
         index = self.layer if expert is None else (*self.layer, expert)

@@ -22,14 +22,15 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
     layout = output.layout_for(model, job, ledger)
     model = with_position_padding(model, 0, ledger)
     out = output.Output(model, layout, job, ledger, ckpt_format="torch")
-    tensors = with_vocab_rows(model, out.vocab_rows, ledger).tensors
+    tensors = with_vocab_rows(out.model, out.vocab_rows, ledger).tensors
+    has_te_attention = layout.is_te and all(block.HAS_TE_ATTENTION for block in model.arch.used)
     states: dict[Rank, dict[str, Any]] = defaultdict(dict)
     for stored, key, tensor in Placement(model.arch.having(vocab=out.vocab_rows), layout).scatter(tensors):
         held = states[key.rank].setdefault(key.model, {})
         held[key.name] = tensor
         for name in names.extra_states(stored, key.name, layout.is_te):
             held[name] = None  # None means no FP8 state
-        if layout.is_te and key.name.endswith("linear_proj.weight"):
+        if has_te_attention and key.name.endswith("linear_proj.weight"):
             held[key.name.replace("linear_proj.weight", "core_attention._extra_state")] = None
     for rank in layout.ranks():
         for stage in range(rank.pp, len(layout.stage_layers), layout.pp):  # a stage may hold nothing

@@ -14,6 +14,12 @@ WITHOUT_KERNELS = {
     "use_cpu_initialization": True,
     **dict.fromkeys(("gradient_accumulation_fusion", "apply_rope_fusion"), False),
     **dict.fromkeys(("moe_permute_fusion", "moe_shared_expert_overlap"), False),
+    "moe_token_dispatcher_type": "alltoall",
+    "gdn_kernel_backend": "torch",
+    "use_mamba_mem_eff_path": False,
+    # In bf16, an indexer orders near ties in another way than transformers does.
+    "dsa_indexer_weights_proj_output_dtype": "fp32",
+    "dsa_indexer_weights_proj_use_quantization": False,
 }
 
 
@@ -48,6 +54,7 @@ def _replace_cuda():
     torch.cuda.get_device_properties = lambda *a: mock.MagicMock(major=8, minor=0)
     torch.cuda.get_rng_state = lambda *a: torch.zeros(16, dtype=torch.uint8)
     tensor_parallel.layers._grad_accum_fusion_available = True  # an import asks for it, and never runs it
+    importlib.import_module("megatron.core.transformer.moe.token_dispatcher").hybrid_ep_dispatch = object()  # likewise
 
 
 _import_bridge()

@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from tests.consumers.megatron_cpu import recurrences
+
 
 def import_megatron():
     """Stands in for the kernel modules that cannot be imported without triton."""
@@ -27,6 +29,9 @@ def import_megatron():
             if b"\nimport triton\n" in path.read_bytes():
                 name = ".".join(path.relative_to(root).with_suffix("").parts)
                 sys.modules.setdefault(f"megatron.core.{name}", mock.MagicMock())
+    if "transformer_engine" in sys.modules:  # Megatron builds the recurrent layers only with it
+        recurrences.import_mamba()
+        recurrences.install()
     importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
     # Making a config may import this, which would cost each forked rank a quarter of a second.
     importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
@@ -80,8 +85,9 @@ def install():
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.Tensor.cuda = lambda self, *a, **k: self
     torch.cuda.synchronize = lambda *a, **k: None
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *a: None
     torch.cuda.is_current_stream_capturing = lambda: False
-    for name in ("tensor", "ones", "zeros", "empty", "arange"):
+    for name in ("tensor", "ones", "zeros", "empty", "arange", "full", "rand"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
     # It only guards dropout, which is off.
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *a, **k: contextlib.nullcontext()

@@ -140,12 +140,17 @@ class GroupedLinear(Projection):
 
 
 class DotProductAttention(Module):
-    """Causal attention on [sequence, batch, head, width], perhaps within a window."""
+    """Causal attention on [sequence, batch, head, width], perhaps within a window, and with a sink for each head."""
 
-    def __init__(self, softmax_scale=None, window_size=None, softmax_type="vanilla", **_):
+    def __init__(
+        self, num_attention_heads, tp_size=1, softmax_scale=None, window_size=None, softmax_type="vanilla", **_
+    ):
         super().__init__()
-        assert softmax_type == "vanilla", f"{softmax_type} softmax has no stand-in"
+        assert softmax_type in ("vanilla", "learnable"), f"{softmax_type} softmax has no stand-in"
         self.softmax_scale, self.window_size, self.cp_group = softmax_scale, window_size, None
+        self.softmax_type = softmax_type
+        if softmax_type == "learnable":
+            self.add_parameter("softmax_offset", num_attention_heads // tp_size, torch.float32)  # Megatron marks it as split
 
     def set_context_parallel_group(self, *_):
         """Megatron inspects this when it is imported."""
@@ -155,6 +160,11 @@ class DotProductAttention(Module):
         visible = torch.ones(len(query), len(key), dtype=torch.bool).tril()
         if self.window_size and self.window_size[0] >= 0:  # it counts the tokens before the current one
             visible = visible.triu(-self.window_size[0])
-        heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        out = F.scaled_dot_product_attention(*heads_first, visible, scale=self.softmax_scale, enable_gqa=True)
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        if self.softmax_type == "learnable":  # a sink is one more token, with a value of 0 and a score of its own
+            key, value = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
+            hidden = torch.where(visible, 0.0, -torch.inf).expand(query.shape[1], -1, -1)
+            sinks = self.softmax_offset[:, None, None].expand(-1, len(visible), 1)
+            visible = torch.cat([hidden, sinks], -1).to(query.dtype)
+        out = F.scaled_dot_product_attention(query, key, value, visible, scale=self.softmax_scale, enable_gqa=True)
         return out.permute(2, 0, 1, 3).flatten(2)

@@ -43,6 +43,9 @@ argument_utils.ArgumentGroupFactory._get_field_docstrings = lambda self, config_
 
 TO_BUILD_ON_A_CPU = "--use-cpu-initialization --distributed-backend gloo --no-gradient-accumulation-fusion"
 ON_A_CPU = f"{TO_BUILD_ON_A_CPU} --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion"
+# In bf16, an indexer orders near ties in another way than transformers does.
+ON_A_CPU += """ --gdn-kernel-backend torch --disable-mamba-mem-eff-path --dsa-indexer-weights-proj-output-dtype fp32
+    --no-dsa-indexer-weights-proj-use-quantization"""
 # What a run gives of its own, whatever it loads.
 RUN = "--mock-data --no-one-logger --train-iters 20 --lr 1e-2 --eval-iters 0 --eval-interval 1"
 RECIPE = """--global-batch-size 4 --seq-length 32 --min-lr 1e-3 --lr-decay-style cosine --lr-warmup-iters 2

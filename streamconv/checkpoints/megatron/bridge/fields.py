@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from streamconv.blocks import delta_net
 from streamconv.blocks.latent_attention import PLAIN_QUERIES
+from streamconv.blocks.moe import LAYER_FREQ, Moe
+from streamconv.checkpoints.megatron import hybrid
 from streamconv.checkpoints.megatron.layout import SIZE_ARGS, Layout
 from streamconv.checkpoints.megatron.run_config import IN_RUN_CONFIG, YARN_FACTOR
 from streamconv.checkpoints.megatron.settings import ACTIVATION, YARN_ARGS, dialect_for
@@ -24,20 +27,24 @@ OUTER = (
     *("share_embeddings_and_output_weights", "position_embedding_type", "rotary_percent", "rotary_base"),
     *("rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor"),
     *("transformer_layer_spec", "mtp_layer_spec", "extra_checkpoint_metadata"),
+    *(hybrid.PATTERN, hybrid.STACK_SPEC, "mamba_chunk_size"),
 )
+SPEC_FIELDS = ("transformer_layer_spec", hybrid.STACK_SPEC)
+NOT_IN_A_HYBRID = ("rope_scaling", "rope_scaling_factor")
 MODULE_OF_ACTIVATION = dict.fromkeys(("fast_gelu", "squared_relu"), "megatron.core.activations")
 MODULE_OF_ACTIVATION |= {"quick_gelu": "megatron.core.fusions.fused_bias_geglu"}
 DTYPE_FIELDS = ("params_dtype", "pipeline_dtype", "autocast_dtype")
 
 
 def of_model(arch: Architecture) -> Args:
-    fields = _renamed(dialect_for(arch).write(arch)) | {
+    fields: Args = _renamed(dialect_for(arch).write(arch)) | {
         "share_embeddings_and_output_weights": arch.tied,
         "activation_func": "fast_gelu" if arch.activation == "gelu_tanh" else arch.activation,
         "gated_linear_unit": arch.gated,
     }
     if any(arch.windows):
         fields["cp_comm_type"] = "a2a"  # the other kinds of context parallelism take no window
+        fields["window_attn_skip_freq"] = _as_period(fields["window_attn_skip_freq"])
     for block in arch.used:
         fields |= block.bridge_fields(arch)
     return _with_yarn(fields, arch) if fields["position_embedding_type"] == "yarn" else fields
@@ -49,7 +56,26 @@ def of_layout(layout: Layout, arch: Architecture) -> Args:
         del fields["moe_grouped_gemm"]
     elif layout.tp > 1:
         fields["sequence_parallel"] = True  # Megatron trains experts under TP only with it
-    return fields
+    return fields | _of_hybrid(layout, arch) if layout.is_hybrid else fields
+
+
+def _of_hybrid(layout: Layout, arch: Architecture) -> Args:
+    """The fields that count HybridModel's layers. Its pattern alone says where the stages end."""
+    pattern = hybrid.pattern_of(arch, layout.stage_layers)
+    letters = pattern.partition("/")[0].replace("|", "")
+    fields: Args = {hybrid.PATTERN: pattern, "num_layers": len(letters), "is_hybrid_model": True}
+    fields |= dict.fromkeys(FIELD_OF_ARG[SIZE_ARGS[end]] for end in ("first_stage_layers", "last_stage_layers"))
+    if arch.layer_letters:
+        return fields | {LAYER_FREQ: 1}
+    counted = hybrid.as_hybrid_args(dialect_for(arch).write(arch), arch, layout.stage_layers)
+    fields |= {key: counted[key] for key in (*hybrid.BY_LAYER, delta_net.FREQ) if counted.get(key)}
+    return fields | {LAYER_FREQ: [int(letter == Moe.LETTER) for letter in letters]}
+
+
+def _as_period(slides: list[int] | None) -> int | list[int] | None:
+    """N for a list in which every Nth layer has no window."""
+    period = slides.index(0) + 1 if slides else 0
+    return period if slides and slides == hybrid.for_each_layer(period, 0, len(slides)) else slides
 
 
 def of_dtype(dtype: DType) -> Args:
@@ -65,6 +91,8 @@ def with_fields(model: dict[str, Any], fields: Args) -> dict[str, Any]:
     for name, value in fields.items():
         if name in DTYPE_FIELDS and value:
             value = _named(f"torch.{value}")
+        elif name in SPEC_FIELDS and isinstance(value, str):
+            value = _named(value)
         elif name == "activation_func" and inner is outer:
             value = _named(f"{MODULE_OF_ACTIVATION.get(value, 'torch.nn.functional')}.{value}")
         homes = [home for home in (outer, inner) if name in home] or [outer if name in OUTER else inner]

@@ -16,11 +16,11 @@ from streamconv.model.family import BridgeImport, Family
 from streamconv.model.ignoring import listed
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
+from streamconv.model.settings import flattened
 from streamconv.storage import File
 from streamconv.tensors import View
 
 TRAINING = "megatron.bridge.training"
-TRANSFORMER = "megatron.bridge.models.transformer_config.TransformerConfig"
 INSTEAD = "Give --to megatron-dist, which Megatron-Bridge's training takes as its pretrained_checkpoint."
 OF_ANY_IMPORT: Args = {
     **dict.fromkeys(("cross_entropy_loss_fusion", "gradient_accumulation_fusion", "masked_softmax_fusion"), True),
@@ -42,14 +42,17 @@ def family_of(model: Model, job: Job, ledger: Ledger) -> tuple[Family, BridgeImp
             f"The run has settings that streamconv does not know, and that a run config would lose: {listed(unknown)}. "
             f"Give --hf-config with the model's folder to vouch for it. Or keep them: {INSTEAD}"
         )
-    family = family_choice.of_config(model.config, job)
-    if family is None:
-        try:
-            family = family_choice.of_architecture(model.arch, model.dialect, job, ledger)
-        except RefusedError as error:
-            raise RefusedError(f"Megatron-Bridge imports a model by its family. {error} {INSTEAD}") from None
+    try:
+        family = family_choice.of_model(model, job, ledger)
+    except RefusedError as error:
+        raise RefusedError(f"Megatron-Bridge imports a model by its family. {error} {INSTEAD}") from None
     if family.bridge is None or names.own_blocks(model.arch):
         raise RefusedError(f"Megatron-Bridge has no import of the family {family.model_type}. {INSTEAD}")
+    if not family.bridge.has_converter:
+        ledger.notes.append(
+            f"Megatron-Bridge loads and trains this model, and has no converter for {family.model_type}. "
+            "Export it with streamconv."
+        )
     return family, family.bridge
 
 
@@ -60,17 +63,20 @@ def run_config(model: Model, family: Family, facts: BridgeImport, job: Job) -> d
     model_id = {"hf_model_id": _for_transformers(origin)} if origin else {}
     section: dict[str, Any] = {"_target_": facts.config_class}
     if facts.builder:
-        section |= {"_builder_": facts.builder, "transformer": {"_target_": TRANSFORMER}}
+        section |= {"_builder_": facts.builder, "transformer": {"_target_": facts.transformer_class}}
         chosen = OF_ANY_IMPORT | OF_A_BUILDER | {"extra_checkpoint_metadata": model_id or None}
     else:
         chosen = OF_ANY_IMPORT | OF_A_PROVIDER | model_id
     chosen |= OF_EXPERTS if arch.has_experts else {}
     chosen |= {"make_vocab_size_divisible_by": math.gcd(arch.vocab, 128)}
     chosen |= fields.of_model(arch) | fields.of_dtype(model.dtype) | dict(facts.fields)
-    if arch.activation != "silu":
+    if facts.layer_keys == "hybrid":
+        chosen = {field: value for field, value in chosen.items() if field not in fields.NOT_IN_A_HYBRID}
+    if arch.activation not in ("silu", "quick_gelu"):
         chosen["bias_activation_fusion"] = False  # the fused kernels have activations of their own
+    flat = flattened(config)
     from_config = {"init_method_std": "initializer_range", **facts.from_config}
-    chosen |= {field: config[key] for field, key in from_config.items() if config.get(key) is not None}
+    chosen |= {field: flat[key] for field, key in from_config.items() if flat.get(key) is not None}
     if not arch.has_experts:  # as in a DeepSeek that was cut to its dense layers
         chosen = {field: value for field, value in chosen.items() if not field.startswith("moe_")}
     if run:

@@ -41,10 +41,10 @@ def for_output(document: dict[str, Any], out: Output, job: Job) -> dict[str, Any
     outdated |= {"sequence_parallel": False, "tp_comm_overlap": False} if layout.tp == 1 else {}
     outdated |= {"defer_embedding_wgrad_compute": False} if layout.pp == 1 else {}
     outdated |= dict.fromkeys(OF_EXPERT_PARALLELISM, False) if layout.ep == 1 else {}
-    outdated["hetereogenous_dist_checkpoint"] = False  # so that moe_layer_freq alone decides the layers' keys
+    outdated |= {"hetereogenous_dist_checkpoint": False} if layout.layer_keys == "stacked" else {}
     changes = {key: value for key, value in outdated.items() if key in saved}
     changes |= fields.of_layout(layout, out.model.arch) | _vocabulary(saved, out, job)
-    if "moe_layer_freq" in out.own_args:
+    if "moe_layer_freq" in out.own_args and not layout.is_hybrid:
         changes["moe_layer_freq"] = out.own_args["moe_layer_freq"]
     state = {"save_optim": bool(out.model.states), "save_rng": False, "dist_ckpt_optim_fully_reshardable": True}
     document = document | {

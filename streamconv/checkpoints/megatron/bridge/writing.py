@@ -30,10 +30,16 @@ class BridgeOutput(output.Output):
     """Bridge has no `release`, and saves no args."""
 
     def __init__(self, model: Model, job: Job, ledger: Ledger, layer_keys: str) -> None:
-        """`layer_keys` are those of a source that has none of its own."""
-        layout = output.layout_for(model, job, ledger, None if output.run_of(model) else Layout(layer_keys=layer_keys))
-        if layout.is_hybrid:
-            raise RefusedError("Megatron-Bridge builds this family as a GPTModel. Give --layer-keys separate.")
+        """`layer_keys` are those of the model that Bridge builds. A run may have others of the same kind of model."""
+        run, is_hybrid = output.run_of(model), layer_keys == "hybrid"
+        if job.layer_keys and (job.layer_keys == "hybrid") != is_hybrid:
+            built, keys = ("HybridModel", "hybrid") if is_hybrid else ("GPTModel", "separate")
+            raise RefusedError(
+                f"Megatron-Bridge builds this family as a {built}. Give --layer-keys {keys}, or --to megatron-dist."
+            )
+        if run and run.layout.is_hybrid != is_hybrid and not job.layer_keys:
+            job = replace(job, layer_keys="hybrid" if is_hybrid else "separate")
+        layout = output.layout_for(model, job, ledger, None if run else Layout(layer_keys=layer_keys))
         super().__init__(with_position_padding(model, 0, ledger), layout, job, ledger, "torch_dist")
         self.iteration = self.iteration or 0
 
