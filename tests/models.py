@@ -127,13 +127,32 @@ NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 6, "n_groups": 4, "ssm_sta
 NEMOTRON |= {"moe_shared_expert_intermediate_size": 32, "n_shared_experts": 1}
 del NEMOTRON["num_hidden_layers"]
 NO_HEAD_DIM = {key: value for key, value in DENSE.items() if key != "head_dim"} | {"hidden_size": 64}
+TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 28, "num_heads": 2, "patch_size": 2, "out_hidden_size": 40}
+TOWER |= {"num_position_embeddings": 9}
+IMAGE_TOKENS = {"image_token_id": 101, "video_token_id": 102, "vision_start_token_id": 103, "vision_end_token_id": 104}
+
+
+def with_tower(text, section, **tower):
+    """The tokens of an image come after those of the text."""
+    rope = {"rope_type": "default", "mrope_section": section, "mrope_interleaved": True}
+    text = text | {"vocab_size": 106, "head_dim": 16, "rope_scaling": rope}
+    return {"text_config": text, "vision_config": TOWER | tower} | IMAGE_TOKENS
+
+
 # The families of release 0.2. Megatron builds most of them only from 0.21 on, and with Transformer Engine.
 NEWER = {
-    "glm4": ("glm4_moe", DENSE | ROUTED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True}),
+    "glm4": (
+        "glm4_moe",
+        DENSE | ROUTED | {"n_shared_experts": 1, "head_dim": 12, "attention_bias": True, "use_qk_norm": True},
+    ),
     "glm4-lite": ("glm4_moe_lite", DEEPSEEK | {"rope_scaling": None}),
     "qwen3-next": ("qwen3_next", DELTA | SHARED_EXPERT),
     "qwen3.5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED_EXPERT),
+    "qwen3.5-vl": ("qwen3_5", with_tower(DELTA, [2, 1, 1]) | {"tie_word_embeddings": True}),
+    "qwen3.5-vl-moe": ("qwen3_5_moe", with_tower(DELTA | SHARED_EXPERT, [2, 1, 1])),
+    "qwen3-vl": ("qwen3_vl", with_tower(DENSE, [4, 2, 2], deepstack_visual_indexes=[0, 1])),
+    "qwen3-vl-moe": ("qwen3_vl_moe", with_tower(DENSE | EXPERTS, [4, 2, 2], deepstack_visual_indexes=[1])),
     # Its experts are square, as the released ones are, so that only the logits show a missed transpose.
     "gpt-oss": (
         "gpt_oss",
@@ -188,10 +207,15 @@ class Reference:
         return folder
 
 
+def auto_class(config):
+    has_tower = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
 def build(name, **changes):
     kind, settings = ALL_CONFIGS[name]
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
@@ -236,19 +260,20 @@ def real(name):
 
 def reference(path):
     config = transformers.AutoConfig.from_pretrained(path)
-    ids = np.random.RandomState(0).randint(config.vocab_size, size=(2, 24))
-    ids[0, :2] = 0, config.vocab_size - 1
+    tokens = getattr(config, "image_token_id", None) or config.vocab_size
+    ids = np.random.RandomState(0).randint(tokens, size=(2, 24))
+    ids[0, :2] = 0, tokens - 1
     return Reference(path, config.to_dict(), ids, logits_of(path, ids))
 
 
-def logits_of(path, ids):
+def logits_of(path, ids, **images):
     """transformers must find no key missing, unused or of another shape."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(path, **options)
+    model, loading = auto_class(transformers.AutoConfig.from_pretrained(path)).from_pretrained(path, **options)
     assert not any(loading.values()), loading
     ids = torch.from_numpy(ids)
     with torch.no_grad():
-        return model.eval()(ids, attention_mask=torch.ones_like(ids)).logits.numpy()
+        return model.eval()(ids, attention_mask=torch.ones_like(ids), **images).logits.numpy()
 
 
 def world(layout):

@@ -35,7 +35,7 @@ def _write_sharing(sharing: tuple[int, ...], arch: Architecture) -> Args:
         return {}
     offset = sharing[0]
     following = next(n for n in range(offset, arch.layers + 1) if n not in sharing)
-    return {FREQ: following - offset + 1, OFFSET: offset}
+    return {FREQ: following - offset + 1} | ({OFFSET: offset} if offset > 1 else {})
 
 
 class SparseAttention(LatentAttention, frozen=True):

@@ -23,7 +23,7 @@ class _Families(Mapping[str, Family]):
 @functools.lru_cache(256)
 def _families_in(*modules: str) -> dict[str, Family]:
     values = defined_in(__name__, [module for module in modules_of(__name__) if module in modules])
-    return {value.model_type: value for value in values if isinstance(value, Family)}
+    return {value.model_type: value for value in values if isinstance(value, Family) and value.since}
 
 
 FAMILIES: Mapping[str, Family] = _Families()

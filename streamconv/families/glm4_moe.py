@@ -14,9 +14,10 @@ BRIDGE_ROUTER = {
     "moe_shared_expert_overlap": True,
 }
 BRIDGE_GROUPS = {"moe_router_num_groups": "n_group", "moe_router_group_topk": "topk_group"}
-IN_BRIDGE = BridgeImport(
-    fields=BRIDGE_FUSIONS | BRIDGE_ROUTER, from_config=BRIDGE_GROUPS, layer_keys="separate"
-).having(autocast_dtype="bfloat16", moe_aux_loss_coeff=1e-3, mtp_loss_scaling_factor=0.3)
+BRIDGE_KEYS = BRIDGE_GROUPS | {"mtp_num_layers": "num_nextn_predict_layers"}
+IN_BRIDGE = BridgeImport(fields=BRIDGE_FUSIONS | BRIDGE_ROUTER, from_config=BRIDGE_KEYS, layer_keys="separate").having(
+    autocast_dtype="bfloat16", moe_aux_loss_coeff=1e-3, mtp_loss_scaling_factor=0.3
+)
 
 GLM4_MOE = DEEPSEEK_V3.without(LatentAttention).variant(
     model_type="glm4_moe",

@@ -1,7 +1,7 @@
 """GLM-4.7-Flash: DeepSeek-V3 with a list of the layers that have experts."""
 
 from streamconv.families.deepseek_v3 import DEEPSEEK_V3
-from streamconv.families.glm4_moe import BRIDGE_GROUPS, GLM4_MOE
+from streamconv.families.glm4_moe import BRIDGE_KEYS, GLM4_MOE
 from streamconv.families.glm4_moe import IN_BRIDGE as GLM4_IN_BRIDGE
 from streamconv.families.spellings import counts, listed_expert_layers
 from streamconv.model.family import BridgeImport
@@ -12,7 +12,7 @@ IN_BRIDGE = BridgeImport(
     config_class="megatron.bridge.models.mla_provider.MLAModelProvider",
     builder="",
     fields=GLM4_IN_BRIDGE.fields,
-    from_config=BRIDGE_GROUPS | {"kv_channels": "qk_rope_head_dim"},
+    from_config=BRIDGE_KEYS | {"kv_channels": "qk_rope_head_dim"},
     layer_keys="separate",
 ).having(
     transformer_layer_spec={"_target_": SPEC, "_partial_": True, "use_transformer_engine": True},

@@ -2,7 +2,7 @@
 
 import math
 
-from streamconv.families.glm4_moe import BRIDGE_GROUPS, GLM4_MOE
+from streamconv.families.glm4_moe import BRIDGE_KEYS, GLM4_MOE
 from streamconv.families.spellings import ACTIVATIONS, FLASH_ATTENTION, counts, kv_heads
 from streamconv.model.family import BridgeImport, Family
 from streamconv.model.rules import Rule
@@ -44,7 +44,7 @@ def _prefix_of_prediction(depth: int, module: str) -> str:
 IN_BRIDGE = BridgeImport(
     config_class="megatron.bridge.models.hybrid.model_config.BridgeHybridModelConfig",
     builder="megatron.bridge.models.hybrid.BridgeHybridModelBuilder",
-    from_config=BRIDGE_GROUPS
+    from_config=BRIDGE_KEYS
     | {"mamba_chunk_size": "chunk_size", "moe_shared_expert_overlap": "moe_shared_expert_overlap"},
     layer_keys="hybrid",
 ).having(
@@ -105,6 +105,7 @@ NEMOTRON_H = Family(
         *("mamba_ssm_cache_dtype", "rope_theta", "partial_rotary_factor"),
     ),
     base="backbone.",
+    other_bases=("model.",),
     modules={"embedding": "embeddings", "final_norm": "norm_f"},
     layers="layers",
     layer={
@@ -132,5 +133,6 @@ NEMOTRON_H = Family(
         "prediction.join": "eh_proj",
         "prediction.final_norm": "final_layernorm",
     },
+    other_layer=({f"experts.{part}": Rule(f"mixer.experts.{part}_proj", bare=True) for part in ("up", "down")},),
     prediction_prefix=_prefix_of_prediction,
 )

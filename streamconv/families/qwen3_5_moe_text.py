@@ -11,7 +11,7 @@ IN_BRIDGE = BridgeImport(
     builder=f"{BRIDGE_MODULE}.model_config.Qwen35HybridModelBuilder",
     fields=BRIDGE_ATTENTION | BRIDGE_ROUTER,
     layer_keys="hybrid",
-).having(hybrid_stack_spec=f"{BRIDGE_MODULE}.hybrid.qwen35_hybrid_stack_spec")
+).having(hybrid_stack_spec=f"{BRIDGE_MODULE}.hybrid.qwen35_hybrid_stack_spec", mtp_hybrid_override_pattern="*E")
 
 QWEN3_5_MOE_TEXT = QWEN3_NEXT.variant(
     model_type="qwen3_5_moe_text",
@@ -25,6 +25,7 @@ QWEN3_5_MOE_TEXT = QWEN3_NEXT.variant(
         "expert_layers": EVERY_LAYER,
         "normalise_top_k": True,
     },
+    other_bases=("model.language_model.",),
     only={"mlp_only_layers": []},
     layer={
         ("delta.q", "delta.k", "delta.v"): "linear_attn.in_proj_qkv",

@@ -8,6 +8,6 @@ QWEN3_5_TEXT = QWEN3_5_MOE_TEXT.without(Moe).variant(
     model_type="qwen3_5_text",
     architecture="Qwen3_5ForCausalLM",
     since=(0, 2),
-    bridge=IN_BRIDGE,
+    bridge=IN_BRIDGE.having(mtp_hybrid_override_pattern="*-"),
     settings=counts(layers=32, hidden=4096, kv_heads=4, ffn=12288),
 )

@@ -95,8 +95,9 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
                 return [block for block in there if block.LETTER in tuple(letters)][:1]
             return [block for block in there if block.is_in(self, block.like(self, layer))][-1:]
 
-        before, *within, after = Position
-        found: list[tuple[int | None, Block]] = [(None, block) for block in at(before, OUTSIDE_LAYERS)]
+        tower, before, *within, after = Position
+        found: list[tuple[int | None, Block]] = []
+        found += [(None, block) for position in (tower, before) for block in at(position, OUTSIDE_LAYERS)]
         for layer in range(self.layers + self.prediction_layers):
             found += [(layer, block) for position in within for block in at(position, layer)]
         return found + [(None, block) for block in at(after, OUTSIDE_LAYERS)]
@@ -116,6 +117,10 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def has_experts(self) -> bool:
         return any(parameter.experts for block in self.used for parameter in block.parameters(self))
+
+    @property
+    def has_tower(self) -> bool:
+        return any(block.POSITION == Position.TOWER for block in self.used)
 
     @property
     def blocks_per_layer(self) -> int:

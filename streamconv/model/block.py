@@ -23,6 +23,7 @@ VARIANT = "experimental_attention_variant"  # the arg that gives GPTModel one of
 class Position(IntEnum):
     """Where a block stands. A layer has at most one in ATTENTION, and one in FEED_FORWARD."""
 
+    TOWER = -1  # beside the language model
     BEFORE_LAYERS = 0
     LAYER_START = 1
     ATTENTION = 2
@@ -40,7 +41,7 @@ class MegatronRule(Rule, frozen=True):
 
     dist_names: tuple[str, ...] = ()  # in torch_dist each role has a key of its own, with this name
     has_extra_state: bool | None = None  # if its module's name does not tell
-    stacked_at: tuple[int, int] | None = None  # in torch_dist, its place and the count along a first axis of its key
+    stacked_at: tuple[int, int] | None = None  # the number in its name and their count, if torch_dist stacks them
 
 
 class MegatronLayout(Protocol):

@@ -34,6 +34,7 @@ class BridgeImport(Struct, frozen=True, kw_only=True):
     from_config: Mapping[str, str] = {}  # fields that a key of the Hugging Face config replaces, if it is there
     layer_keys: str = "stacked"  # layers that differ are separate in any case
     has_converter: bool = True  # without one, Bridge builds the model from its plain classes and has no import
+    section_classes: Mapping[str, str] = {}  # the class of each field that is a config of transformers
 
     def having(self, **fields: object) -> "BridgeImport":
         return replace(self, fields={**self.fields, **fields})
@@ -54,9 +55,12 @@ class Changes(TypedDict, total=False):
     inert: tuple[str, ...]
     noted: Mapping[str, object]
     base: str
+    other_bases: tuple[str, ...]
     modules: Names
     layers: str
     layer: Names
+    tower: Callable[[Any], Names] | None
+    text_form: "Family | None"
     head: str
     classifiers: Mapping[Scored, str]
     has_score_bias_key: bool
@@ -87,9 +91,12 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     inert: tuple[str, ...] = ()  # keys that cannot change the logits
     noted: Mapping[str, object] = {}  # keys that matter only to training or serving: their usual values
     base: str
+    other_bases: tuple[str, ...] = ()
     modules: Names
     layers: str
     layer: Names
+    tower: Callable[[Any], Names] | None = None  # the whole names of an architecture's vision tower
+    text_form: "Family | None" = None  # the family of the same model without its tower
     head: str = "lm_head"
     classifiers: Mapping[Scored, str] = {}  # its classes with scores in place of the head: the name of that module
     has_score_bias_key: bool = False  # whether the config can take the bias from its scores for each token
@@ -178,6 +185,7 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
         owner, found = f"The family {self.model_type}", []
         for prefix, parameters in self._sections(arch, base):
             rules, *others = self.forms(base, classifiers.scored_in(arch), prefix)
+            rules += _rules("", self.tower(arch)) if self.tower else []
             for form in others:
                 of_last_rule = {role: p for role, p in parameters.items() if role.module in form[-1].modules}
                 if of_last_rule and is_stored(bind(form[-1:], arch, owner, of_last_rule)[0]):

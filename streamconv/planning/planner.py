@@ -125,6 +125,9 @@ def _require_offered(model: Model, target: Format) -> None:
         what = f"the family {kind:.80}" if model.config else "a model without a config (--hf-config gives one)"
         kin = [name for name, other in TARGETS.items() if other.reader == target.reader and other.takes(kind)]
         way_on = f" Give --to {' or '.join(kin)}." if kin else ""
+        text_form = FAMILIES[kind].text_form if kind in FAMILIES else None
+        if text_form and target.takes(text_form.model_type) and FORMATS[model.format].reader == "hf.reading":
+            way_on += " For its language model alone, leave the vision tower out with --drop '*visual.*'."
         raise RefusedError(
             f"{target.name} is written for {', '.join(target.all_families())}, and not for {what}.{way_on}"
         )

@@ -47,6 +47,10 @@ IMPORTS = {
     "qwen3_next": ("qwen3-next", SPARSE),
     "qwen3_5_text": ("qwen3.5", DENSE),
     "qwen3_5_moe_text": ("qwen3.5-moe", SPARSE),
+    "qwen3_5": ("qwen3.5-vl", DENSE),
+    "qwen3_5_moe": ("qwen3.5-vl-moe", SPARSE),
+    "qwen3_vl": ("qwen3-vl", DENSE),
+    "qwen3_vl_moe": ("qwen3-vl-moe", SPARSE),
     "gpt_oss": ("gpt-oss", SPARSE),
     "glm_moe_dsa": ("glm5-shared", SPARSE),
     "nemotron_h": ("nemotron-latent", SPARSE),
@@ -64,6 +68,7 @@ WITHOUT_CONVERTER = {
 }
 # Bridge's import leaves out Qwen2's sliding window, and so computes another model.
 MISSED_BY_BRIDGE = {"qwen2": {"window_size", "window_attn_skip_freq", "cp_comm_type"}}
+ALWAYS_BF16 = {"gpt_oss"}
 _scratch = tempfile.TemporaryDirectory(prefix="bridge")
 
 
@@ -73,8 +78,17 @@ def source_of(family):
 
 
 @functools.cache
+def source_for_bridge(family):
+    """Bridge stores some families in bf16 whatever the source has, so those get one that has that."""
+    if family not in ALWAYS_BF16:
+        return source_of(family)
+    streamconv.convert(source_of(family), folder := Path(_scratch.name, f"{family}-bf16"), to="hf", dtype="bf16")
+    return folder
+
+
+@functools.cache
 def imported_by_bridge(family):
-    megatron_bridge().import_ckpt(source_of(family), folder := Path(_scratch.name, f"{family}-imported"))
+    megatron_bridge().import_ckpt(source_for_bridge(family), folder := Path(_scratch.name, f"{family}-imported"))
     return folder
 
 
@@ -94,7 +108,7 @@ def flat(section, prefix=""):
 
 
 def differing(ours, theirs):
-    return {key: ours.get(key) for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)}
 
 
 def differing_settings(ours, theirs):
@@ -159,15 +173,19 @@ def test_bridges_export_returns_the_source(family, out, tmp_path):
 def test_bridges_own_import_comes_back_bit_for_bit(family, out):
     result = streamconv.convert(imported_by_bridge(family), out, to="hf")
     assert result.summary.source.format == BRIDGE
-    assert same_bits(weights(out), weights(source_of(family)))
-    expected = tiny(IMPORTS[family][0])
+    found = weights(out)
+    if family == "gpt_oss":  # it widens the sinks
+        found = {name: tensor.bfloat16() if name.endswith("sinks") else tensor for name, tensor in found.items()}
+    assert same_bits(found, weights(source_for_bridge(family)))
+    expected = reference(source_for_bridge(family)) if family in ALWAYS_BF16 else tiny(IMPORTS[family][0])
     assert (expected.gap(logits_of(out, expected.ids)) < 1e-5) == (family not in MISSED_BY_BRIDGE)
 
 
 @pytest.mark.parametrize("family", IMPORTS)
 def test_every_field_of_the_model_is_as_in_bridges_own_import(family, out):
-    streamconv.convert(source_of(family), out, to=BRIDGE)
-    assert differing_settings(out, imported_by_bridge(family)).keys() == MISSED_BY_BRIDGE.get(family, set())
+    streamconv.convert(source_for_bridge(family), out, to=BRIDGE)
+    found = differing_settings(out, imported_by_bridge(family))
+    assert found.keys() == MISSED_BY_BRIDGE.get(family, set()), found
 
 
 def with_all_layers_sparse(folder):

@@ -75,6 +75,10 @@ ENTRIES = {
         ]
     ),
     "minimax_m2": Entry([Tiny("minimax")]),
+    "qwen3_5": Entry([Tiny("qwen3.5-vl")]),
+    "qwen3_5_moe": Entry([Tiny("qwen3.5-vl-moe")]),
+    "qwen3_vl": Entry([Tiny("qwen3-vl")]),
+    "qwen3_vl_moe": Entry([Tiny("qwen3-vl-moe")]),
     "olmoe": Entry([Tiny("olmoe")]),
     "phi3": Entry([newer("phi3", ONE_LAYOUT, BOTH)]),
     "smollm3": Entry([newer("smollm3", (*ONE_LAYOUT, {"pp": 2, **HYBRID}), BOTH)]),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.hf.overrides import PARAMETERS, SCALING, THETA, overridden
+from streamconv.checkpoints.hf.overrides import PARAMETERS, SCALING, TEXT, THETA, overridden
 from streamconv.families import FAMILIES
 from streamconv.job import Job, suggestion
 from streamconv.model.architecture import Architecture
@@ -51,6 +51,18 @@ def with_set(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[st
     return changed
 
 
+def without_tower(config: dict[str, Any], family: Family, ledger: Ledger) -> tuple[dict[str, Any], Family]:
+    """The config and the family for weights that have no vision tower: those of the language model within."""
+    text = family.text_form
+    if text is None or not isinstance(config.get(TEXT), dict):
+        return config, family
+    ledger.notes.append(f"There is no vision tower, so {CONFIG} now describes the {text.model_type} model alone.")
+    outer = {key: config[key] for key in ("dtype", "torch_dtype", "eos_token_id") if key in config}
+    named = {"model_type": text.model_type, "architectures": [text.architecture]}
+    tied = {"tie_word_embeddings": family.dialect.read(config, CONFIG).tied}
+    return outer | {key: value for key, value in config[TEXT].items() if key != "auto_map"} | named | tied, text
+
+
 def accounted(config: Config, family: Family, ledger: Ledger, is_translated: bool) -> Reading:
     """Reads a config, and accounts for the keys that no setting holds.
 
@@ -58,9 +70,10 @@ def accounted(config: Config, family: Family, ledger: Ledger, is_translated: boo
     The result's `unknown` has only the keys that may change the logits.
     """
     reading = family.dialect.account_for(config, CONFIG, ledger.ignored)
-    noted = {key: config[key] for key, usual in family.noted_keys.items() if config.get(key) not in (None, usual)}
+    flat = flattened(config)
+    noted = {key: flat[key] for key, usual in family.noted_keys.items() if flat.get(key) not in (None, usual)}
     noted = {key: value for key, value in noted.items() if not ledger.ignored.covers(key, value)}
-    unknown = {key: value for key, value in reading.unknown.items() if value != OF_SAMPLING.get(key)}
+    unknown = {key: value for key, value in reading.unknown.items() if value != OF_SAMPLING.get(key.rpartition(".")[2])}
     auto_map = config.get("auto_map")
     has_own_code = isinstance(auto_map, dict) and any(name in auto_map for name in MODEL_CLASSES)
     if family is FAMILIES.get(family.model_type) and not has_own_code:

@@ -43,7 +43,7 @@ def require_known_roles(family: Family, arch: Architecture) -> None:
         known["modules"] |= modules_in(shipped.modules)
         known["layer"] |= modules_in(shipped.layer)
     for kind in family.blocks:
-        place = "modules" if kind.POSITION in (Position.BEFORE_LAYERS, Position.AFTER_LAYERS) else "layer"
+        place = "layer" if Position.BEFORE_LAYERS < kind.POSITION < Position.AFTER_LAYERS else "modules"
         known[place] |= {*kind.OPTIONAL_ROLES, *(parameter.module for parameter in arch.block(kind).parameters(arch))}
     named = {
         "modules": modules_in(family.modules, *family.other_modules),

@@ -23,7 +23,10 @@ class Naming:
     def __init__(self, model: Model, family: Family, ledger: Ledger) -> None:
         self.family, self.inventory = family, ledger.inventory
         names = self.inventory.unclaimed
-        self.base = family.base if not names or any(name.startswith(family.base) for name in names) else ""
+        bases = sorted((family.base, *family.other_bases), key=len, reverse=True)
+        self.base = next(
+            (base for base in bases if any(name.startswith(base) for name in names)), "" if names else family.base
+        )
         self.model = self._without_absent_predictions(model, ledger)
         family_checks.require_known_roles(family, model.arch)
         self.stored = family.stored_tensors(self.model.arch, self.base, self._is_stored)
@@ -50,7 +53,12 @@ class Naming:
         return replace(self.model, tensors=tensors, precise=precise_roles(tensors, arch))
 
     def _is_stored(self, stored: StoredTensor) -> bool:
-        return stored.name(expert=0) in self.inventory.stored_names
+        """Whether the checkpoint has this tensor. A transposed form is told from the plain one by its shape."""
+        name = stored.name(expert=0)
+        if stored.rule.transposed and name in self.inventory.unclaimed:
+            shape = self.inventory.unclaimed[name].shape
+            return shape == stored.shape and shape[-1] != shape[-2]
+        return name in self.inventory.stored_names
 
     def _without_absent_predictions(self, model: Model, ledger: Ledger) -> Model:
         """Returns the model without the multi-token prediction layers that have no tensors.

@@ -43,6 +43,8 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
+    if family and config and needs_roles and _lacks_tower(family, config, job, ledger):
+        config, family = configs.without_tower(config, family, ledger)
     if config:
         scored = _for_stored_head(config, family, checkpoint, job, ledger) if family else config
         config = companions.with_label_names(scored, config, checkpoint, job, ledger)
@@ -84,6 +86,15 @@ def _refuse_peft(family: Family | None, needs: Needs, ledger: Ledger) -> None:
         if needs.tensors != "shown":
             raise RefusedError(problem)
         ledger.refuse(problem)
+
+
+def _lacks_tower(family: Family, config: dict[str, Any], job: Job, ledger: Ledger) -> bool:
+    """Whether the source has none of its family's vision tower, as after --drop."""
+    if not (family.tower and family.text_form) or job.config_only or ledger.inventory.is_incomplete:
+        return False
+    rules = family.tower(family.dialect.read(config, CONFIG)).values()
+    modules = tuple(rule if isinstance(rule, str) else rule.name for rule in rules)
+    return not any(name.startswith(modules) for name in ledger.inventory.unclaimed)
 
 
 def _for_stored_head(

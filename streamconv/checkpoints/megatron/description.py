@@ -46,6 +46,14 @@ class Description(Struct, frozen=True, kw_only=True):
     knows_vocab: bool
 
 
+class Stored(Struct, frozen=True):
+    """What a run's tensors show of its model."""
+
+    vocab_rows: int
+    output_layer: score_heads.OutputLayer
+    has_tower: bool
+
+
 class _Configured(Struct, frozen=True):
     """The Hugging Face config, if there is one. With a family it has an architecture, and vouches for the run."""
 
@@ -58,8 +66,7 @@ class _Configured(Struct, frozen=True):
 def described(
     args: Args,
     opaque: Args,
-    vocab_rows: int,
-    output_layer: score_heads.OutputLayer,
+    stored: Stored,
     checkpoint: Checkpoint,
     job: Job,
     needs: Needs,
@@ -67,15 +74,17 @@ def described(
 ) -> Description:
     """Reads all that describes the model. `opaque` are the args that hold objects."""
     _require_own_blocks(args, checkpoint, job)
-    hf = _configured(checkpoint, job, needs, ledger)
+    hf = _configured(checkpoint, stored.has_tower, job, needs, ledger)
     is_vouched_for = hf.architecture is not None
     knows_length = is_vouched_for or _knows_length(args, job)
     args = {key: value for key, value in args.items() if key != GUESSED_LENGTH}
     args, spelt = _with_run_config(args, checkpoint, is_vouched_for)
     args = without_unread_scaling(args)
 
-    tokens = vocabulary.of_run(args, _stated_vocab(hf, job), vocab_rows, checkpoint, job, needs, ledger)
-    by_tensors = {"vocab_size": tokens.size} | score_heads.args_for(output_layer, args, hf.architecture, job, ledger)
+    tokens = vocabulary.of_run(args, _stated_vocab(hf, job), stored.vocab_rows, checkpoint, job, needs, ledger)
+    by_tensors = {"vocab_size": tokens.size} | score_heads.args_for(
+        stored.output_layer, args, hf.architecture, job, ledger
+    )
     spelt = {where: opaque | _completed(given, hf.architecture, where) | by_tensors for where, given in spelt.items()}
     readings, unknown_args = _read_each(spelt, job, needs, ledger)
     fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
@@ -113,7 +122,7 @@ def described(
     )
 
 
-def _configured(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) -> _Configured:
+def _configured(checkpoint: Checkpoint, has_tower: bool, job: Job, needs: Needs, ledger: Ledger) -> _Configured:
     """Reads the config that came with the run, or that of --hf-config."""
     config = configs.with_set(quantised.without_scheme(companions.read_config(checkpoint), ledger), job, ledger)
     family = family_choice.of_config(config, job)
@@ -121,6 +130,8 @@ def _configured(checkpoint: Checkpoint, job: Job, needs: Needs, ledger: Ledger) 
         family = family_choice.required(config, job)
     if not (family and config):
         return _Configured(config, family)
+    if not has_tower:
+        config, family = configs.without_tower(config, family, ledger)
     reading = configs.accounted(config, family, ledger, is_translated=needs.translates_args)
     return _Configured(config, family, reading.architecture, reading.unknown)
 

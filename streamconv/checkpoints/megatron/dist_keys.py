@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from streamconv.checkpoints.megatron import names
 from streamconv.checkpoints.megatron.layout import Layout, needs_te
 from streamconv.model.architecture import Architecture
-from streamconv.model.block import MegatronRule
+from streamconv.model.block import MegatronRule, Position
 from streamconv.model.rules import Rule, StoredTensor
 from streamconv.tensors import Shape
 
 COMMON = "common.pt"
+LANGUAGE_MODEL = "language_model."  # beside a tower, Megatron-Bridge has this before every other key
 
 
 class DistKey(NamedTuple):
@@ -38,8 +39,8 @@ class DistKey(NamedTuple):
         return self.leading_axes + self.stored.shape
 
 
-def dist_keys(arch: Architecture, layer_keys: str) -> Iterator[DistKey]:
-    """Yields the key of each stored tensor.
+def dist_keys(arch: Architecture, layer_keys: str, language_prefix: str = "") -> Iterator[DistKey]:
+    """Yields the key of each stored tensor. Those that are not a tower's begin with `language_prefix`.
 
     The first spelling is Transformer Engine's. For a few norms the local layers, which no hybrid has, ask for another.
     """
@@ -62,6 +63,8 @@ def dist_keys(arch: Architecture, layer_keys: str) -> Iterator[DistKey]:
             prefix, layer, layers = "decoder.layers.", role.layer, arch.layers
         elif role.layer is not None:
             prefix = f"decoder.layers.{names.layer_number(role.layer, named.position, arch, te)}."
+        if named.position != Position.TOWER:
+            prefix = language_prefix + prefix
         keys = tuple(prefix + name for name in dict.fromkeys(spellings))
         extra_states = tuple(name for key in keys for name in names.extra_states(stored, key, is_te=True))
         whole = DistKey(stored, keys, extra_states, layers, layer)
@@ -71,7 +74,11 @@ def dist_keys(arch: Architecture, layer_keys: str) -> Iterator[DistKey]:
 def _in_parts(whole: DistKey, rule: MegatronRule, prefix: str) -> Iterator[DistKey]:
     """Yields the keys of a tensor whose rule names them: one for each role, or one for all."""
     if rule.stacked_at:
-        whole = whole._replace(layer=rule.stacked_at[0], layers=rule.stacked_at[1])
+        layer, layers = rule.stacked_at
+        unnumbered = [
+            tuple(key.replace(f".{layer}.", ".", 1) for key in keys) for keys in (whole.spellings, whole.extra_states)
+        ]
+        whole = DistKey(whole.stored, unnumbered[0], unnumbered[1], layers, layer)
     if not rule.dist_names:
         yield whole
     for name, role, shape in zip(rule.dist_names, whole.stored.roles, whole.stored.shapes, strict=False):

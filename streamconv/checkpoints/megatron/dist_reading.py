@@ -5,7 +5,7 @@ from typing import Any
 
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.megatron import layer_keys, names, saved_layout
-from streamconv.checkpoints.megatron.dist_keys import COMMON, DistKey, dist_keys
+from streamconv.checkpoints.megatron.dist_keys import COMMON, LANGUAGE_MODEL, DistKey, dist_keys
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.containers import dcp, torch_save
 from streamconv.errors import RefusedError
@@ -29,6 +29,9 @@ class DistFiles:
             from streamconv.checkpoints.megatron import wrapped_keys
 
             wrapped_keys.unwrap(self.index, ledger)
+        self.has_tower = f"{LANGUAGE_MODEL}embedding.word_embeddings.weight" in self.index.shapes
+        if self.has_tower:
+            self.index.rename({key: key.replace(LANGUAGE_MODEL, "", 1) for key in self.index.shapes})
         common: Any = {}
         if COMMON in checkpoint.files:
             common = torch_save.load(checkpoint.files[COMMON])

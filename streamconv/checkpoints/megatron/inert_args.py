@@ -242,8 +242,6 @@ _KEYS = _names(
     """,
     # Read only where moe_router_load_balancing_type is quantile_balancing.
     "moe_router_qb_num_bins moe_router_quantile_balancing_ema moe_router_quantile_balancing_estimation_scope",
-    # Read only where position_embedding_type is mrope.
-    "mrope_section",
 )
 _PREFIXES = _names(
     # Communication, precision, kernels and memory.

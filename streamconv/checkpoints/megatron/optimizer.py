@@ -152,10 +152,10 @@ def _parameters(placement: Placement) -> dict[Rank, list[Parameter]]:
 def _creation_order(named: Named, name: str, expert: int, layout: Layout) -> tuple[int, ...]:
     """A sort key that puts parameters in the order in which Megatron creates them.
 
-    Megatron creates the embedding, the decoder with its last norm, the prediction layers, and then the head.
+    Megatron creates a tower, the embedding, the decoder with its last norm, the prediction layers, and then the head.
     """
     stored = named.stored
-    if named.position == Position.BEFORE_LAYERS and not name.startswith("output_layer."):
+    if named.position <= Position.BEFORE_LAYERS and not name.startswith("output_layer."):
         section = 0
     else:
         section = {"decoder": 1, "mtp": 2}.get(name.partition(".")[0], 3)

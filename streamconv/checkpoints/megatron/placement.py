@@ -117,6 +117,8 @@ class Placement:
         if named.position == Position.AFTER_LAYERS:
             return [(last, name)]
         found = [(0, name)]
+        if named.position == Position.TOWER:
+            return found
         if self.prediction_stage and self.arch.prediction_layers:
             found.append((self.prediction_stage, name))
         if last and role == EMBEDDING and self.arch.tied:

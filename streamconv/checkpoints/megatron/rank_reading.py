@@ -27,6 +27,8 @@ PAI_HEAD = "lm_head/weight"  # Pai's converter also puts the head on the first s
 
 
 class RankFiles:
+    has_tower = False
+
     def __init__(self, checkpoint: Checkpoint, ledger: Ledger) -> None:
         self.checkpoint, self.ledger = checkpoint, ledger
         self.saved: dict[str, dict[Any, Any]] = {}

@@ -6,7 +6,7 @@ from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.format import Needs
 from streamconv.checkpoints.megatron import hybrid, names, run_config, shifts, training, vocabulary
-from streamconv.checkpoints.megatron.description import described
+from streamconv.checkpoints.megatron.description import Stored, described
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
 from streamconv.checkpoints.megatron.optimizer import States
 from streamconv.checkpoints.megatron.rank_reading import RankFiles
@@ -39,7 +39,8 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     if args and any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     output_layer = OutputLayer(saved.rows_of(names.HEAD), names.HEAD_BIAS in saved.names)
-    found = described(args, opaque_args(saved.common), saved.vocab_rows, output_layer, checkpoint, job, needs, ledger)
+    stored = Stored(saved.vocab_rows, output_layer, saved.has_tower)
+    found = described(args, opaque_args(saved.common), stored, checkpoint, job, needs, ledger)
     args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
     hybrid.require_same_layers(found.architecture, args)
     arch, layout, tensors = saved.weights(found.architecture, args)

@@ -34,12 +34,13 @@ PLAIN_MODELS = (
     r"megatron\.[\w.]+\.((Bridge)?GPT(MLA)?ModelConfig|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
     r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)(Model)?Provider\w*)"
     r"|megatron\.training\.models\.hybrid\.HybridModelConfig"
-    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|GLM5)ModelConfig"
+    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|Qwen35VL|GLM5)ModelConfig"
+    r"|megatron\.bridge\.[\w.]+\.Qwen3VL(MoE)?ModelProvider"
 )
 PLAIN_BUILDERS = (
     r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"
     r"|megatron\.training\.models\.hybrid\.HybridModelBuilder"
-    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid|Qwen35Hybrid|GLM5)ModelBuilder"
+    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid|Qwen35Hybrid|Qwen35VL|GLM5)ModelBuilder"
 )
 # The functions that give Megatron's plain layers. DeepSeek's only leave out the query norm of a model that has none.
 PLAIN_SPECS = (
@@ -48,7 +49,7 @@ PLAIN_SPECS = (
     r"\.(default|local|transformer_engine)_layer_spec"
     r"|megatron\.bridge\.models\.deepseek\.attention\.(get_deepseek_decoder_block_spec|replace_mla_self_attention)"
     r"|megatron\.core\.[\w.]+\.get_transformer_block_with_experimental_attention_variant_spec"
-    r"|megatron\.bridge\.[\w.]+\.(transformer_engine|qwen35)_hybrid_stack_spec"
+    r"|megatron\.bridge\.[\w.]+\.(transformer_engine|qwen35|qwen35_vl)_hybrid_stack_spec"
 )
 SPEC_KEYS = ("transformer_layer_spec", "mtp_layer_spec", "mtp_layer_spec_transform", STACK_SPEC)
 HARMLESS_IN_A_SPEC = ("_target_", "_call_", "_partial_", "use_transformer_engine")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from streamconv.checkpoints.format import Written
 from streamconv.checkpoints.megatron import output
-from streamconv.checkpoints.megatron.dist_keys import COMMON, DistKey, dist_keys
+from streamconv.checkpoints.megatron.dist_keys import COMMON, LANGUAGE_MODEL, DistKey, dist_keys
 from streamconv.containers import dcp, dcp_writing, torch_save
 from streamconv.containers.dcp_writing import Chunk
 from streamconv.containers.documents import json_bytes
@@ -39,7 +39,8 @@ def iteration_files(out: output.Output) -> list[OutputFile]:
     The vocabulary is not padded: this format loads at any number of rows, with zeros for those that it lacks.
     """
     model, layout = out.model, out.layout
-    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), layout.layer_keys))
+    language = LANGUAGE_MODEL if model.arch.has_tower else ""
+    keys = list(dist_keys(model.arch.having(vocab=model.vocab_rows), layout.layer_keys, language))
     by_prefix = {"": model.tensors} | {f"optimizer.state.{kind}.": state for kind, state in model.states.items()}
     chunks: list[Chunk] = []
     objects: dict[str, None] = {}
@@ -48,7 +49,7 @@ def iteration_files(out: output.Output) -> list[OutputFile]:
         chunks += one.chunks(expert)
         objects |= one.objects(expert)
     if layout.is_hybrid:  # GPTModel leaves this one out
-        objects["output_layer._extra_state/shard_0_1"] = None
+        objects[f"{language}output_layer._extra_state/shard_0_1"] = None
     layouts, metadata = dcp_writing.lay_out(chunks, objects)
     return [
         *(OutputFile(f"{out.folder}/{path}", extents, cuts=cuts) for path, (extents, cuts) in layouts.items()),

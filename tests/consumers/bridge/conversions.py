@@ -50,7 +50,7 @@ def tokens_of(iteration, text):
     return model_load_save.load_tokenizer(str(iteration)).tokenize(text)
 
 
-def logits(iteration, ids, world):
+def logits(iteration, ids, world, **images):
     """The checkpoint builds the model, at its own layout, and the load must fill all of it and leave nothing unused."""
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ def logits(iteration, ids, world):
         chunks = unwrap_model(chunks)
         stored = set(dist_checkpointing.load_tensors_metadata(str(iteration)))
         strictness.require_none([], strictness.unused(stored, trainer.keys_of_all_ranks(chunks), strictness.NORM_KEYS))
-        return shims.forward(chunks, ids)
+        return shims.forward(chunks, ids, **images)
 
     return [result for result in ranks.run(world, on_rank) if result is not None]
 
@@ -93,6 +93,8 @@ def _plain(value):
         return _plain(value.func), value.keywords
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, transformers.PretrainedConfig):
+        return {key: item for key, item in value.to_dict().items() if key != "dtype"}  # Bridge sets that as it builds
     if callable(value):
         return value.__qualname__
     return str(value) if isinstance(value, torch.dtype | enum.Enum) or dataclasses.is_dataclass(value) else value

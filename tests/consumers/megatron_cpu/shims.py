@@ -117,7 +117,7 @@ def poison(chunks):
                 tensor.fill_(math.nan)
 
 
-def forward(chunks, ids):
+def forward(chunks, ids, **images):
     """Runs every stage in turn. Ranks of the last get logits, as [batch, sequence, padded vocabulary]."""
     from megatron.core import parallel_state as mpu
 
@@ -131,10 +131,17 @@ def forward(chunks, ids):
             shares = chunk.config.tensor_model_parallel_size if chunk.config.sequence_parallel else 1
             hidden = torch.empty(length // shares, batch, chunk.config.hidden_size)
             dist.recv(hidden, mpu.get_pipeline_model_parallel_prev_rank())
-            chunk.set_input_tensor(hidden)
+            chunk.set_input_tensor([hidden])
         chunk.mtp_process = False  # prediction layers only add to the loss
         chunk.config.mtp_num_layers = None
-        out = chunk(ids, positions, mask, runtime_gather_output=True)
+        if hasattr(chunk, "language_model"):  # it works out its positions, and passes on no other option
+            chunk.language_model.mtp_process = False
+            if chunk.post_process:
+                chunk.language_model.output_layer.gather_output = True
+            out = chunk(input_ids=ids, **images)
+            out = out[0] if isinstance(out, tuple) else out
+        else:
+            out = chunk(ids, positions, mask, runtime_gather_output=True)
         if chunk.post_process:
             return out.numpy()
         dist.send(out.contiguous(), mpu.get_pipeline_model_parallel_next_rank())

@@ -150,12 +150,20 @@ class DotProductAttention(Module):
         self.softmax_scale, self.window_size, self.cp_group = softmax_scale, window_size, None
         self.softmax_type = softmax_type
         if softmax_type == "learnable":
-            self.add_parameter("softmax_offset", num_attention_heads // tp_size, torch.float32)  # Megatron marks it as split
+            self.add_parameter(
+                "softmax_offset", num_attention_heads // tp_size, torch.float32
+            )  # Megatron marks it as split
 
     def set_context_parallel_group(self, *_):
         """Megatron inspects this when it is imported."""
 
-    def forward(self, query, key, value, attention_mask=None, attn_mask_type="causal", **_):
+    def forward(self, query, key, value, attention_mask=None, attn_mask_type="causal", **options):
+        if query.ndim == 3:  # the images of a vision tower, end to end, each of which sees all of itself
+            assert attn_mask_type == "padding", f"a {attn_mask_type} mask has no stand-in"
+            image = torch.bucketize(torch.arange(len(query)), options["cu_seqlens_q"], right=True)
+            heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+            out = F.scaled_dot_product_attention(*heads_first, image[:, None] == image, scale=self.softmax_scale)
+            return out.transpose(0, 1).flatten(1)
         assert attn_mask_type == "causal", f"a {attn_mask_type} mask has no stand-in"
         visible = torch.ones(len(query), len(key), dtype=torch.bool).tril()
         if self.window_size and self.window_size[0] >= 0:  # it counts the tokens before the current one

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from streamconv.blocks import delta_net
+from streamconv.blocks import delta_net, vision_tower
 from streamconv.blocks.latent_attention import PLAIN_QUERIES
 from streamconv.blocks.moe import LAYER_FREQ, Moe
 from streamconv.checkpoints.megatron import hybrid
@@ -28,6 +28,7 @@ OUTER = (
     *("rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor"),
     *("transformer_layer_spec", "mtp_layer_spec", "extra_checkpoint_metadata"),
     *(hybrid.PATTERN, hybrid.STACK_SPEC, "mamba_chunk_size"),
+    *(vision_tower.SECTION, *vision_tower.TOKENS, "bos_token_id", "eos_token_id"),
 )
 SPEC_FIELDS = ("transformer_layer_spec", hybrid.STACK_SPEC)
 NOT_IN_A_HYBRID = ("rope_scaling", "rope_scaling_factor")
@@ -97,7 +98,9 @@ def with_fields(model: dict[str, Any], fields: Args) -> dict[str, Any]:
             value = _named(f"{MODULE_OF_ACTIVATION.get(value, 'torch.nn.functional')}.{value}")
         homes = [home for home in (outer, inner) if name in home] or [outer if name in OUTER else inner]
         for home in homes:
-            home[name] = list(value) if isinstance(value, tuple) else value
+            if name == vision_tower.SECTION:  # its class, and the keys that no setting holds, stay
+                value = {**home.get(name, {}), **value}
+            home[name] = value
     return outer
 
 

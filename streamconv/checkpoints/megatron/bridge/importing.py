@@ -64,18 +64,22 @@ def run_config(model: Model, family: Family, facts: BridgeImport, job: Job) -> d
     section: dict[str, Any] = {"_target_": facts.config_class}
     if facts.builder:
         section |= {"_builder_": facts.builder, "transformer": {"_target_": facts.transformer_class}}
-        chosen = OF_ANY_IMPORT | OF_A_BUILDER | {"extra_checkpoint_metadata": model_id or None}
+        chosen: Args = OF_ANY_IMPORT | OF_A_BUILDER | {"extra_checkpoint_metadata": model_id or None}
     else:
         chosen = OF_ANY_IMPORT | OF_A_PROVIDER | model_id
     chosen |= OF_EXPERTS if arch.has_experts else {}
     chosen |= {"make_vocab_size_divisible_by": math.gcd(arch.vocab, 128)}
     chosen |= fields.of_model(arch) | fields.of_dtype(model.dtype) | dict(facts.fields)
+    chosen |= {field: {"_target_": name, **chosen[field]} for field, name in facts.section_classes.items()}
     if facts.layer_keys == "hybrid":
         chosen = {field: value for field, value in chosen.items() if field not in fields.NOT_IN_A_HYBRID}
     if arch.activation not in ("silu", "quick_gelu"):
         chosen["bias_activation_fusion"] = False  # the fused kernels have activations of their own
     flat = flattened(config)
-    from_config = {"init_method_std": "initializer_range", **facts.from_config}
+    from_config = {
+        "init_method_std": "text_config.initializer_range" if arch.has_tower else "initializer_range",
+        **facts.from_config,
+    }
     chosen |= {field: flat[key] for field, key in from_config.items() if flat.get(key) is not None}
     if not arch.has_experts:  # as in a DeepSeek that was cut to its dense layers
         chosen = {field: value for field, value in chosen.items() if not field.startswith("moe_")}
