@@ -9,6 +9,12 @@ from streamconv.storage import Folder
 
 def find(folder: Folder, job: Job) -> Save | None:
     """The save that the user means by this folder. None leaves the folder to the formats, as it is."""
+    save = _find(folder, job)
+    verl.require_config(save.weights if save else folder, job)
+    return save
+
+
+def _find(folder: Folder, job: Job) -> Save | None:
     save = versions.find(folder, job) or swift.find(folder, job) or verl.of_tracked_run(folder, job)
     if not save and is_ordered(job):
         save = versions.of_one(folder, job) or swift.of_one(folder, job)
@@ -16,4 +22,4 @@ def find(folder: Folder, job: Job) -> Save | None:
         return save
     if holds_weights(folder):
         return verl.of_weights(folder, job) or nemo.of_weights(folder, job)
-    return verl.find(folder, job) or nemo.find(folder, job)
+    return swift.of_run(folder, job) or verl.find(folder, job) or nemo.find(folder, job)

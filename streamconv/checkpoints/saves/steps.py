@@ -14,17 +14,18 @@ from streamconv.storage import Folder
 
 
 class Steps(Struct, frozen=True):
-    """A step's folder is `prefix` and its number. `newest` gives a run's last whole step, if that can be told."""
+    """A step's folder is `prefix` and its number. `newest` gives a run's last whole step, if `mark` is there."""
 
     prefix: str
     newest: Callable[[Folder], int | None]
+    mark: str = "tracker file"
 
     def of_run(self, run: Folder, job: Job, in_step: Callable[[Folder], Save | None]) -> Save:
         """The save of the step that the job names, or else of the newest."""
         number = self.newest(run) if job.iteration is None else job.iteration
         name, numbers = f"{self.prefix}{number}", step_numbers(self.prefix, run)
         if number is None or name not in run.folders:
-            lack = "no tracker file to tell which save is whole" if number is None else f"no {name}"
+            lack = f"no {self.mark} to tell which save is whole" if number is None else f"no {name}"
             others = some([f"{self.prefix}{other}" for other in reversed(numbers)])
             raise RefusedError(f"{run.url} has {lack}. Give --iteration N for one that it has ({others}).")
         save = in_step(step := run.child(name))

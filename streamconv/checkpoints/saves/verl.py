@@ -15,6 +15,7 @@ from streamconv.job import Job
 from streamconv.storage import Folder
 
 MODEL, DIST, HF, CONTENTS = "model", "dist_ckpt", "huggingface", "ckpt_contents.json"
+SETTINGS = "transformer_config.json"
 ADAPTERS = ("lora_adapter", "adapter_checkpoint")
 STEPS = Steps("global_step_", lambda run: tracked_in(run) if TRACKER in run.files else None)
 
@@ -34,6 +35,20 @@ def of_weights(folder: Folder, job: Job) -> Save | None:
     if name_of(folder) in (DIST, HF) and is_ordered(job):
         return STEPS.numbered(Save(folder), folder, job)
     return None
+
+
+def require_config(weights: Folder, job: Job) -> None:
+    """Refuses to convert a `dist_ckpt` that nothing describes. verl fills `huggingface/` only when it exports there."""
+    if not job.to or job.hf_config or name_of(weights) != DIST or CONFIG in weights.files:
+        return
+    holder = weights.parent()
+    if name_of(holder) != MODEL or below(holder, HF) or CONTENTS not in (saved := holder.parent()).files:
+        return
+    base = read_json(saved.files[SETTINGS]).get("hf_model_id") if SETTINGS in saved.files else None
+    raise RefusedError(
+        f"verl saved no config with {weights.url}. Give --hf-config with the folder of the model that the run began "
+        f"with{f', which was {base!s:.200}' if base else ''}. With `hf_model` in save_contents, verl saves one."
+    )
 
 
 def find(folder: Folder, job: Job) -> Save | None:
