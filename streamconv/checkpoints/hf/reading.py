@@ -93,7 +93,8 @@ def _for_stored_head(
     inventory = _headers(checkpoint, family, job) if job.config_only and checkpoint.format == "hf" else ledger.inventory
     head = inventory.unclaimed.get(f"{family.head}.weight")
     is_value_head = head is not None and head.shape[:-1] == (1,) and config.get("vocab_size") != 1
-    if not (is_value_head or (head is None and (job.hf_class or job.hf_config))):
+    has_scores = any(f"{module}.weight" in inventory.unclaimed for module in family.classifiers.values())
+    if not (is_value_head or (head is None and has_scores)):
         return config
     from streamconv.checkpoints.hf import value_heads
 

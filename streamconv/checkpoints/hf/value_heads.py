@@ -1,18 +1,23 @@
 """Scores that a config does not describe.
 
 Megatron-Bridge exports verl's critics with the head under a language model's name, and a job may ask for another class.
+ms-swift saves a reward model with the config of the language model that it began with.
 """
 
+from contextlib import suppress
 from typing import Any
 
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
+from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError
 from streamconv.job import Job
 from streamconv.model.classifiers import BIAS_KEY, Scored, scored_by, scored_by_config
 from streamconv.model.family import Family
 from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
+
+SWIFT_ARGS = "args.json"
 
 
 def as_scores(
@@ -48,14 +53,23 @@ def as_scores(
 
 
 def _chosen(config: dict[str, Any], family: Family, checkpoint: Checkpoint, job: Job) -> Scored:
-    """What gets the scores: by --hf-class, else by the config, else by the one that --hf-config replaces."""
+    """What gets the scores: by --hf-class, else by the config or the one that it replaces, else by ms-swift."""
     if job.hf_class:
         classes = family.classifier_classes.values()
         if classes and family.class_named(job.hf_class) not in classes:
             raise RefusedError(f"--hf-class {job.hf_class} does not fit this model. Choose {' or '.join(classes)}.")
         return scored_by(job.hf_class)
-    own = {} if "architectures" in job.set else companions.replaced_config(checkpoint)
-    return scored_by_config(config) or scored_by_config(own)
+    if "architectures" in job.set:
+        return scored_by_config(config)
+    return scored_by_config(config) or scored_by_config(companions.replaced_config(checkpoint)) or _of_swift(checkpoint)
+
+
+def _of_swift(checkpoint: Checkpoint) -> Scored:
+    for folder in checkpoint.folders:
+        with suppress(RefusedError):  # other tools have files of this name
+            if SWIFT_ARGS in folder.files and read_json(folder.files[SWIFT_ARGS]).get("task_type") == "seq_cls":
+                return "sequence"
+    return ""
 
 
 def _require_place(stored: str, scored: Scored, family: Family, inventory: Inventory) -> None:
