@@ -36,6 +36,7 @@ NOT_CARRIED = {
     "freeze_base_model_for_mtp": "left most weights without optimizer state",
     "overlap_param_gather_with_optimizer_step": "gave the first virtual stage an optimizer of its own",
 }
+LIGHTNING = "pytorch-lightning_version"
 LEAVE_IT = "Give --weights-only to leave the training state behind."
 
 
@@ -174,6 +175,7 @@ def _require_known(
     obstacles = {
         f"The optimizer is {args.get('optimizer')}, and only Adam is carried": args.get("optimizer")
         not in (None, "adam"),
+        "NeMo 2's step and scheduler are Lightning's, which Megatron cannot go on from": LIGHTNING in saved.common,
         "Precision-aware Adam is not carried": args.get("use_precision_aware_optimizer"),
         "The legacy model's optimizer is not carried": saved.format == "megatron-legacy",
         f"The optimizer's sharding type is {form!r:.80}, which streamconv does not read": form not in (None, *FORMS),
