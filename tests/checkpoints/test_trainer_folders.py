@@ -1,4 +1,7 @@
-"""The folders that verl, NeMo and ms-swift put around their weights. The layouts follow those trainers' sources."""
+"""Trainers' folders, rebuilt from their sources, for what the real saves of test_trainer_saves.py cannot show.
+
+That is older releases, NeMo-RL, runs of several steps, damage, and which of two forms is read.
+"""
 
 import json
 import shutil
@@ -9,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import streamconv
-from tests.models import config_of, contents, edit_weights, logits_of, tiny, weights
+from tests.models import config_of, edit_weights, tiny, weights
 from tests.runs import run as real_run
 from tests.sources import load_tokenizer, notes_of, save_tokenizer
 
@@ -74,7 +77,7 @@ def step_in(folder):
     return step
 
 
-@pytest.mark.parametrize("within", ["actor/model", "actor", "model", "."])
+@pytest.mark.parametrize("within", ["actor", "model", "."])
 def test_verls_save_is_found_from_every_level_with_no_flag(within, tmp_path):
     save_verl(run := tmp_path / "run", 5, within)
     holder = save_verl(run, 10, within)
@@ -107,18 +110,6 @@ def test_a_nightly_job_follows_verls_tracker(tmp_path, out):
     assert sorted(path.name for path in out.glob("iter_*")) == ["iter_0000010", "iter_0000015"]
     assert streamconv.convert(run / "global_step_5", out, **options).is_backfill and step_in(out / "latest") == 15
     assert streamconv.verify(out, source=run).ok
-
-
-def test_verls_critic_is_named_and_is_no_language_model(tmp_path, out):
-    critic = save_verl(tmp_path / "run", 10).parents[1] / "critic"
-    save_dist(critic / "model/dist_ckpt", megatron_state() | {"output_layer.weight": torch.full((1, 40), 0.5)})
-    save_hf(critic / "model/huggingface")
-    assert f"give {critic} as SRC" in notes_of(streamconv.convert(tmp_path / "run", tmp_path / "actor", to="hf"))
-    assert streamconv.convert(critic, out, to="hf").iteration == 10
-    assert (
-        config_of(out)["architectures"] == ["LlamaForTokenClassification"]
-        and weights(out)["score.weight"].eq(0.5).all()
-    )
 
 
 def test_of_verls_two_forms_the_one_that_it_resumes_from_is_read_and_the_other_named(tmp_path, out):
@@ -204,19 +195,6 @@ def test_nemo_rls_automodel_save_is_read_where_it_is_merged(tmp_path, out, refus
     assert "one rank's part" in refused(tmp_path / "run", "--to", "hf")
 
 
-@pytest.mark.parametrize("level", [".", "weights"])
-def test_nemo_2_has_module_before_each_key(level, tmp_path, out, refused):
-    model, state = tiny("llama"), {f"module.{key}": tensor for key, tensor in megatron_state().items()}
-    state["optimizer.state.exp_avg.module.decoder.final_layernorm.weight"] = torch.ones(40)
-    save_dist(tmp_path / "nemo/weights", state, {"epoch": 0, "global_step": 10})
-    save_tokenizer(tmp_path / "nemo/context/nemo_tokenizer")
-    source = tmp_path / "nemo" / level
-    assert "--hf-config" in refused(source, "--to", "hf")
-    assert "--weights-only" in refused(source, "--to", "megatron-dist", "--hf-config", model.path)
-    streamconv.convert(source, out, to="hf", hf_config=model.path)
-    assert model.gap(logits_of(out, model.ids)) == 0 and len(load_tokenizer(out)) == 101
-
-
 def test_a_key_with_and_without_module_is_refused(tmp_path, refused):
     state = megatron_state() | {"module.embedding.word_embeddings.weight": torch.ones(128, 40)}
     source = save_dist(tmp_path / "weights", state)
@@ -229,15 +207,6 @@ def swift(tmp_path):
     (folder / TRACKER).write_text("10")
     (folder / "args.json").write_text("{}")
     return folder
-
-
-@pytest.mark.parametrize("has_args", [True, False])
-def test_swifts_safetensors_are_read_if_its_iteration_has_no_weights(has_args, swift, out):
-    if has_args:
-        (swift / "iter_0000010").mkdir()
-        torch.save({"iteration": 10}, swift / "iter_0000010/common.pt")
-    assert streamconv.convert(swift, out, to="hf").iteration == step_in(out) == 10
-    assert not {TRACKER, "args.json"} & contents(out).keys() and streamconv.verify(out, source=swift).ok
 
 
 def test_an_import_of_a_step_has_its_number_and_takes_no_other(swift, tmp_path, refused):
