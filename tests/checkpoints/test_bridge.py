@@ -68,6 +68,8 @@ WITHOUT_CONVERTER = {
 }
 # Bridge's import leaves out Qwen2's sliding window, and so computes another model.
 MISSED_BY_BRIDGE = {"qwen2": {"window_size", "window_attn_skip_freq", "cp_comm_type"}}
+# Its import keeps a copy of transformers' text config, which nothing in it reads for these families.
+LEFT_OUT = {"qwen3_vl": {"hf_text_config"}, "qwen3_vl_moe": {"hf_text_config"}}
 ALWAYS_BF16 = {"gpt_oss"}
 _scratch = tempfile.TemporaryDirectory(prefix="bridge")
 
@@ -185,7 +187,7 @@ def test_bridges_own_import_comes_back_bit_for_bit(family, out):
 def test_every_field_of_the_model_is_as_in_bridges_own_import(family, out):
     streamconv.convert(source_for_bridge(family), out, to=BRIDGE)
     found = differing_settings(out, imported_by_bridge(family))
-    assert found.keys() == MISSED_BY_BRIDGE.get(family, set()), found
+    assert found.keys() == (MISSED_BY_BRIDGE | LEFT_OUT).get(family, set()), found
 
 
 def with_all_layers_sparse(folder):
