@@ -69,6 +69,7 @@ class Changes(TypedDict, total=False):
     prediction_prefix: Callable[[int, str], str] | None
     copies: Mapping[str, str]
     stale: tuple[str, ...]
+    checks_copies: bool
     complete_config: Completion
     caveat: Callable[[Any], str]
 
@@ -106,6 +107,7 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     prediction_prefix: Callable[[int, str], str] | None = None
     copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
     stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
+    checks_copies: bool = True  # whether a copy by name is held to the config. Not where names vary between releases
     complete_config: Completion = lambda config, names: config
     caveat: Callable[[Any], str] = lambda arch: ""  # what its users must know of an output
     ancestors: tuple[str, ...] = ()

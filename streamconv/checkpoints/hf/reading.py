@@ -51,7 +51,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config):
+    if not (family and config) or (needs.tensors == "by name" and not family.checks_copies):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
     reading = None if needs_roles else _matching_reading(completed, given or {}, family, needs, ledger)

@@ -28,14 +28,15 @@ TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file
 YARN_FACTOR = "yarn_rotary_scaling_factor"
 TANH_GELUS = ("openai_gelu", "fast_gelu", "gelu_pytorch_tanh")
 
-# The classes that build Megatron's plain GPT model from their settings. Others add code that no setting shows, as
-# Megatron-Bridge's Gemma scales its embedding.
+# The classes that build Megatron's plain GPT model from their settings, or a model that a block knows by its class.
+# Others add code that no setting shows, as Megatron-Bridge's Gemma 2 scales its embedding.
 PLAIN_MODELS = (
     r"megatron\.[\w.]+\.((Bridge)?GPT(MLA)?ModelConfig|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
     r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)(Model)?Provider\w*)"
     r"|megatron\.training\.models\.hybrid\.HybridModelConfig"
     r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|Qwen35VL|GLM5)ModelConfig"
     r"|megatron\.bridge\.[\w.]+\.Qwen3VL(MoE)?ModelProvider"
+    r"|megatron\.bridge\.models\.gemma\.gemma3_provider\.Gemma3ModelProvider"
 )
 PLAIN_BUILDERS = (
     r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"
