@@ -139,6 +139,18 @@ def with_tower(text, section, **tower):
     return {"text_config": text, "vision_config": TOWER | tower} | IMAGE_TOKENS
 
 
+# Megatron-Bridge has some of Gemma's norms at a fixed epsilon, and its import of Gemma 3 knows one pattern of layers.
+GEMMA = {key: value for key, value in DENSE.items() if key not in ("rms_norm_eps", "rope_theta")} | {
+    "sliding_window": 5
+}
+GEMMA3 = GEMMA | {
+    "num_hidden_layers": 6,
+    "query_pre_attn_scalar": 11,
+    "rope_theta": 500.0,
+    "rope_local_base_freq": 30.0,
+}
+GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 2.5}}
+
 # The families of release 0.2. Megatron builds most of them only from 0.21 on, and with Transformer Engine.
 NEWER = {
     "glm4": (
@@ -171,6 +183,7 @@ NEWER = {
         DENSE | {"head_dim": 12, "rotary_dim": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
     ),
     "olmoe": ("olmoe", NO_HEAD_DIM | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 8}),
+    "gemma3": ("gemma3_text", GEMMA3),
     "phi3": ("phi3", NO_HEAD_DIM | TOKENS | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
     "smollm3": ("smollm3", DENSE | TOKENS | {"no_rope_layer_interval": 2}),
     "seed-oss": ("seed_oss", DENSE),

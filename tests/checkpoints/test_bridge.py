@@ -56,6 +56,7 @@ IMPORTS = {
     "nemotron_h": ("nemotron-latent", SPARSE),
     "minimax_m2": ("minimax", SPARSE),
     "olmoe": ("olmoe", {"pp": 2, "ep": 2}),
+    "gemma3_text": ("gemma3", DENSE),
 }
 # Bridge builds these from its plain classes, and has no import or export of them.
 WITHOUT_CONVERTER = {
