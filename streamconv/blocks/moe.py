@@ -1,6 +1,7 @@
 """A mixture of experts behind a router, perhaps with a shared expert."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -91,7 +92,7 @@ class Moe(Block, frozen=True):
             lambda weight, arch: {"moe_aux_loss_coeff": weight},
         ),
     }
-    ONLY_ARGS = {"moe_use_norm_before_up_proj": False}
+    ONLY_ARGS: ClassVar[Mapping[str, object]] = {"moe_use_norm_before_up_proj": False}
     # How the router trains. Dropped tokens and jitter are no part of the trained model, and an export notes them.
     INERT_ARGS = (
         *("moe_z_loss_coeff", "moe_router_bias_update_rate", "moe_router_skip_muon", "moe_enable_routing_replay"),

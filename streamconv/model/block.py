@@ -52,6 +52,8 @@ class MegatronLayout(Protocol):
     @property
     def etp(self) -> int: ...
     @property
+    def vpp(self) -> int: ...
+    @property
     def is_te(self) -> bool: ...
     @property
     def experts(self) -> str: ...
@@ -90,6 +92,8 @@ class Block(Struct, frozen=True, kw_only=True):
     HAS_TE_ATTENTION: ClassVar[bool] = True
     # Whether torch_dist stacks the layers of a model with this block, where they are all alike.
     IS_STACKED: ClassVar[bool] = True
+    # Whether it stacks each of this block's keys over the layers that have that key, whichever blocks the rest have.
+    IS_STACKED_BY_NAME: ClassVar[bool] = False
     # For a block that only Megatron-Bridge builds, a few words that name it.
     ONLY_IN_BRIDGE: ClassVar[str] = ""
     TYPES: ClassVar[Mapping[str, Any]] = {}  # the type of each field

@@ -35,6 +35,13 @@ class BridgeImport(Struct, frozen=True, kw_only=True):
     layer_keys: str = "stacked"  # layers that differ are separate in any case
     has_converter: bool = True  # without one, Bridge builds the model from its plain classes and has no import
     section_classes: Mapping[str, str] = {}  # the class of each field that is a config of transformers
+    with_experts: "BridgeImport | None" = None  # where it has other classes for a model with experts
+
+    def or_with_experts(self, other: "BridgeImport") -> "BridgeImport":
+        return replace(self, with_experts=other)
+
+    def of(self, arch: Architecture) -> "BridgeImport":
+        return self.with_experts if self.with_experts and arch.has_experts else self
 
     def having(self, **fields: object) -> "BridgeImport":
         return replace(self, fields={**self.fields, **fields})
@@ -68,6 +75,7 @@ class Changes(TypedDict, total=False):
     other_layer: tuple[Names, ...]
     prediction_prefix: Callable[[int, str], str] | None
     copies: Mapping[str, str]
+    unstored: Callable[[Any], Mapping[Role, Role | None]]
     stale: tuple[str, ...]
     checks_copies: bool
     complete_config: Completion
@@ -106,6 +114,8 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     # Where prediction layers are stored, if not after the last layer: the prefix for a depth and a role's module.
     prediction_prefix: Callable[[int, str], str] | None = None
     copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
+    # The roles that the model never computes with, and that transformers lacks. Another role fills each, or zeros.
+    unstored: Callable[[Any], Mapping[Role, Role | None]] = lambda arch: {}
     stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
     checks_copies: bool = True  # whether a copy by name is held to the config. Not where names vary between releases
     complete_config: Completion = lambda config, names: config

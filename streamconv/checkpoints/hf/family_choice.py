@@ -65,11 +65,7 @@ def of_architecture(
 
     A variant that fits only by leaving out what sets it apart (Mistral without a window) gives way to its parent.
     """
-    families = {
-        name: family
-        for name, family in known(job).items()
-        if ("experts" in family.settings) == arch.has_experts or (arch.layer_letters and "experts" in family.settings)
-    }
+    families = {name: family for name, family in known(job).items() if _is_of_its_kind(family, arch)}
     lost = {name: family.dialect.cannot_express(arch) for name, family in families.items()}
     fitting = [families[name] for name, fields in lost.items() if not fields]
     if job.hf_class:
@@ -86,7 +82,9 @@ def of_architecture(
         )
     oldest = [family for family in fitting if _rank(family) == min(map(_rank, fitting))]
     if _rank(oldest[0]) > USERS_RANK:
-        oldest = [family for family in oldest if family.bridge and family.bridge.config_class == bridge_class] or oldest
+        oldest = [
+            family for family in oldest if family.bridge and family.bridge.of(arch).config_class == bridge_class
+        ] or oldest
     first, *others = [
         f for f in oldest if not any(other.model_type in f.ancestors for other in oldest if other is not f)
     ]
@@ -103,6 +101,13 @@ def of_architecture(
             f"For {family.model_type}, which fits too, give --hf-class {family.class_for(arch)}."
         )
     return first
+
+
+def _is_of_its_kind(family: Family, arch: Architecture) -> bool:
+    """Whether the family has models with experts, or without, as this one is."""
+    if "experts" not in family.settings:
+        return not arch.has_experts
+    return arch.has_experts or bool(arch.layer_letters) or bool(family.bridge and family.bridge.with_experts)
 
 
 def nearest(arch: Architecture, families: Iterable[Family]) -> Family:

@@ -121,5 +121,6 @@ def has_like_layers(arch: Architecture) -> bool:
     """Whether all layers have the same blocks, so that they can be stacked."""
     if not all(block.IS_STACKED for block in arch.used):
         return False
-    kinds = [type(block) for layer, block in arch.blocks if layer is not None and layer < arch.layers]
+    blocks = (block for layer, block in arch.blocks if layer is not None and layer < arch.layers)
+    kinds = [type(block) for block in blocks if not block.IS_STACKED_BY_NAME]
     return all(kinds.count(kind) == arch.layers for kind in set(kinds))
