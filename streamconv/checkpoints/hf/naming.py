@@ -1,17 +1,22 @@
 """Which of a family's forms a checkpoint has, and so under which name each role is stored."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_checks
 from streamconv.checkpoints.hf.overrides import overridden
+from streamconv.model.architecture import Architecture
 from streamconv.model.family import Family
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model, precise_roles
 from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import StoredTensor
 from streamconv.model.settings import flattened
-from streamconv.tensors import Tensor
+from streamconv.tensors import Tensor, zeros
+
+UNUSED = "the model does not compute with it"
 
 
 class Naming:
@@ -38,11 +43,17 @@ class Naming:
         """Takes every tensor that the family knows."""
         inventory, arch = self.inventory, self.model.arch
         tensors: dict[Role, Tensor] = {}
+        unstored = self.family.unstored(arch)
         for stored in self.stored:
-            if stored.is_by_expert:
+            if stored.role in unstored:
+                if stored.name() in inventory.unclaimed:
+                    inventory.leave(stored.name(), UNUSED)
+            elif stored.is_by_expert:
                 tensors |= stored.unpack(inventory.take_stack(stored.names(), stored.shape))
             else:
                 tensors |= stored.unpack(inventory.take(stored.name(), stored.shape))
+        if unstored:
+            tensors = _filled(tensors, unstored, arch)
         for name, role in self.family.repeated(arch, self.base).items():
             if name in inventory.unclaimed:
                 problem = (
@@ -81,3 +92,15 @@ class Naming:
             f"{key} becomes {count}: that many multi-token prediction layers are left, of {arch.prediction_layers}."
         )
         return replace(model, config=overridden(model.config or {}, {key: count}))
+
+
+def _filled(
+    tensors: dict[Role, Tensor], unstored: Mapping[Role, Role | None], arch: Architecture
+) -> dict[Role, Tensor]:
+    """All the roles, in order. Zeros have the dtype of the role before, with which they may be fused."""
+    filled, dtype = {}, tensors[EMBEDDING].dtype
+    for role, parameter in arch.parameters.items():
+        source = unstored.get(role, role)
+        filled[role] = zeros(parameter.whole_shape, dtype) if source is None else tensors[source]
+        dtype = filled[role].dtype
+    return filled

@@ -108,7 +108,12 @@ def named(model: Model, job: Job, ledger: Ledger) -> tuple[dict[str, Tensor], di
     model = with_vocab_rows(model, model.arch.vocab, ledger)
     padding = family.settings.get("position_padding", 0)
     model = with_position_padding(model, padding if isinstance(padding, int) else 0, ledger)
-    tensors = state_dict(family.stored_tensors(model.arch, base), model.tensors)
+    unstored = family.unstored(model.arch)
+    kept = [stored for stored in family.stored_tensors(model.arch, base) if stored.role not in unstored]
+    tensors = state_dict(kept, model.tensors)
+    for role in unstored:
+        if model.format != "hf":  # where a role that fills one is itself kept
+            ledger.inventory.leave_part(model.tensors[role], "only what the model does not compute with")
     tensors |= {name: model.tensors[role] for name, role in family.prediction_copies(model.arch, base).items()}
     listed = config.get("architectures")
     is_named = isinstance(listed, list) and [family.class_named(name) for name in listed] == [chosen]

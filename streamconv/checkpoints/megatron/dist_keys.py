@@ -49,7 +49,9 @@ def dist_keys(arch: Architecture, layer_keys: str, language_prefix: str = "") ->
     in_local_layers = [] if has_te_keys else names.core(arch, replace(te, megatron_impl="local"))
     local = {named.stored.role: named.stored for named in in_local_layers}
     has_local_layers = not (te.is_hybrid or needs_te(arch))
-    for named in names.core(arch, te):
+    all_named = names.core(arch, te)
+    stacks = _stacks(all_named, arch) if layer_keys == "stacked" else {}
+    for named in all_named:
         stored, role, prefix = named.stored, named.stored.role, ""
         layer, layers = 0, 0
         spellings = [stored.name(expert="")]
@@ -60,7 +62,8 @@ def dist_keys(arch: Architecture, layer_keys: str, language_prefix: str = "") ->
         if prefixes := names.prediction_prefixes(named, arch, te):
             prefix = prefixes[0]
         elif role.layer is not None and layer_keys == "stacked":
-            prefix, layer, layers = "decoder.layers.", role.layer, arch.layers
+            stack = stacks[spellings[0]]
+            prefix, layer, layers = "decoder.layers.", stack[role.layer], len(stack)
         elif role.layer is not None:
             prefix = f"decoder.layers.{names.layer_number(role.layer, named.position, arch, te)}."
         if named.position != Position.TOWER:
@@ -69,6 +72,16 @@ def dist_keys(arch: Architecture, layer_keys: str, language_prefix: str = "") ->
         extra_states = tuple(name for key in keys for name in names.extra_states(stored, key, is_te=True))
         whole = DistKey(stored, keys, extra_states, layers, layer)
         yield from _in_parts(whole, stored.rule, prefix) if isinstance(stored.rule, MegatronRule) else [whole]
+
+
+def _stacks(all_named: list[names.Named], arch: Architecture) -> dict[str, dict[int, int]]:
+    """For each name within a layer, the layers that have it, each with its place among them."""
+    stacks: dict[str, dict[int, int]] = {}
+    for named in all_named:
+        if (layer := named.stored.role.layer) is not None and layer < arch.layers:
+            stack = stacks.setdefault(named.stored.name(expert=""), {})
+            stack[layer] = len(stack)
+    return stacks
 
 
 def _in_parts(whole: DistKey, rule: MegatronRule, prefix: str) -> Iterator[DistKey]:

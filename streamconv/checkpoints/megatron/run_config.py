@@ -37,6 +37,7 @@ PLAIN_MODELS = (
     r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|Qwen35VL|GLM5)ModelConfig"
     r"|megatron\.bridge\.[\w.]+\.Qwen3VL(MoE)?ModelProvider"
     r"|megatron\.bridge\.models\.gemma\.gemma3_provider\.Gemma3ModelProvider"
+    r"|megatron\.bridge\.models\.gemma\.gemma4_config\.Gemma4(Dense)?ModelConfig"
 )
 PLAIN_BUILDERS = (
     r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"

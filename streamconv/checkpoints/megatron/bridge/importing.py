@@ -53,7 +53,7 @@ def family_of(model: Model, job: Job, ledger: Ledger) -> tuple[Family, BridgeImp
             f"Megatron-Bridge loads and trains this model, and has no converter for {family.model_type}. "
             "Export it with streamconv."
         )
-    return family, family.bridge
+    return family, family.bridge.of(model.arch)
 
 
 def run_config(model: Model, family: Family, facts: BridgeImport, job: Job) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def run_config(model: Model, family: Family, facts: BridgeImport, job: Job) -> d
     }
     chosen |= {field: flat[key] for field, key in from_config.items() if flat.get(key) is not None}
     if not arch.has_experts:  # as in a DeepSeek that was cut to its dense layers
-        chosen = {field: value for field, value in chosen.items() if not field.startswith("moe_")}
+        chosen = {field: value for field, value in chosen.items() if value is None or not field.startswith("moe_")}
     if run:
         chosen |= {key: run.args[key] for key in OF_THE_RUN if key in run.args}
     return {

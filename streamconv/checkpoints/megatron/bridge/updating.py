@@ -1,7 +1,9 @@
 """Brings a run config up to date with the output, and proves that it describes the output's model."""
 
+import math
 from typing import Any
 
+from streamconv.blocks import scaled_mlp
 from streamconv.checkpoints.megatron import run_config
 from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.checkpoints.megatron.bridge import fields
@@ -55,10 +57,20 @@ def for_output(document: dict[str, Any], out: Output, job: Job) -> dict[str, Any
     return document
 
 
+def always_pads(model_fields: Args) -> bool:
+    """Whether the builder pads the embedding to the multiple itself, whatever should_pad_vocab and the TP size are."""
+    return model_fields.get("_builder_") in scaled_mlp.BUILDERS
+
+
 def _vocabulary(saved: Args, out: Output, job: Job) -> Args:
     """The fields by which Bridge pads the embedding: to a run's number of rows, and else only where TP needs it."""
     tokens, tp = out.model.arch.vocab, out.layout.tp
     multiple = job.vocab_multiple or saved.get("make_vocab_size_divisible_by") or out.layout.vocab_multiple
+    if always_pads(saved):
+        multiple = math.lcm(multiple, tp)
+        if out.run and tokens + -tokens % multiple != out.vocab_rows:
+            multiple = out.vocab_rows
+        return {"vocab_size": tokens, "make_vocab_size_divisible_by": multiple}
     if not out.run:
         should_pad = bool(job.vocab_multiple or tokens % tp)
     else:

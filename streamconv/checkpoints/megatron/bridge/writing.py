@@ -77,7 +77,9 @@ def write(model: Model, job: Job, ledger: Ledger) -> Written:
 
 def _rows_in_bridge(document: dict[str, Any], tp: int) -> int:
     fields = model_fields(document)
-    step = fields["make_vocab_size_divisible_by"] * tp if fields["should_pad_vocab"] else 1
+    step = fields["make_vocab_size_divisible_by"]
+    if not updating.always_pads(fields):
+        step = step * tp if fields["should_pad_vocab"] else 1
     return int(fields["vocab_size"] + -fields["vocab_size"] % step)
 
 
