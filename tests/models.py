@@ -150,6 +150,33 @@ GEMMA3 = GEMMA | {
     "rope_local_base_freq": 30.0,
 }
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 2.5}}
+# Bridge's import knows one size of image.
+SIGLIP = {"hidden_size": 16, "intermediate_size": 28, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
+GEMMA4 = GEMMA | {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    "full_attention": {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE = GEMMA4 | KEYS_AS_VALUES | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 24}
+# As the E2B has it: an embedding for each layer, and last layers with wider MLPs and no keys or values of their own.
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 108}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_VISION = {"hidden_size": 20, "intermediate_size": 28, "num_hidden_layers": 2, "num_attention_heads": 2}
+GEMMA4_VISION |= {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
+GEMMA4_VISION |= {"position_embedding_size": 9}
+GEMMA4_AUDIO = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 14}
+GEMMA4_AUDIO |= {"subsampling_conv_channels": [8, 6], "conv_kernel_size": 3}
+
+
+def with_gemma4_towers(text, audio=None, **vision):
+    tokens = {"image_token_id": 101, "video_token_id": 102, "audio_token_id": 103}
+    text = text | {"vocab_size": 106, "use_bidirectional_attention": "vision"}
+    return {"text_config": text, "vision_config": GEMMA4_VISION | vision, "audio_config": audio} | tokens
+
 
 # The families of release 0.2. Megatron builds most of them only from 0.21 on, and with Transformer Engine.
 NEWER = {
@@ -184,6 +211,15 @@ NEWER = {
     ),
     "olmoe": ("olmoe", NO_HEAD_DIM | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 8}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3-vl": (
+        "gemma3",
+        {"text_config": GEMMA3 | {"vocab_size": 106}, "vision_config": SIGLIP, "image_token_index": 101},
+    ),
+    "gemma4": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "gemma4-small": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-vl-moe": ("gemma4", with_gemma4_towers(GEMMA4_MOE, standardize=True)),
+    "gemma4-vl-small": ("gemma4", with_gemma4_towers(GEMMA4_SMALL, GEMMA4_AUDIO, use_clipped_linears=True)),
     "phi3": ("phi3", NO_HEAD_DIM | TOKENS | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
     "smollm3": ("smollm3", DENSE | TOKENS | {"no_rope_layer_interval": 2}),
     "seed-oss": ("seed_oss", DENSE),

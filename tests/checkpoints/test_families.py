@@ -81,6 +81,7 @@ ENTRIES = {
     "qwen3_vl_moe": Entry([Tiny("qwen3-vl-moe")]),
     "olmoe": Entry([Tiny("olmoe")]),
     "gemma3_text": Entry([Tiny("gemma3")]),
+    "gemma4_text": Entry([Tiny("gemma4"), Tiny("gemma4-moe"), Tiny("gemma4-small")]),
     "phi3": Entry([newer("phi3", ONE_LAYOUT, BOTH)]),
     "smollm3": Entry([newer("smollm3", (*ONE_LAYOUT, {"pp": 2, **HYBRID}), BOTH)]),
     "seed_oss": Entry([newer("seed-oss", ONE_LAYOUT, BOTH)]),
