@@ -121,6 +121,7 @@ DELTA = DENSE | {
     "partial_rotary_factor": 0.5,
 }
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 32}
+DEEPSEEK_V2 = {key: value for key, value in DEEPSEEK.items() if key != "num_nextn_predict_layers"}
 INDEXED = DEEPSEEK | {"index_topk": 7, "index_head_dim": 16, "index_n_heads": 18}
 NEMOTRON = {key: value for key, value in DENSE.items() if key not in ("rms_norm_eps", "rope_theta")} | ROUTED
 NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 5, "chunk_size": 8}
@@ -178,8 +179,8 @@ NEWER = {
         "ministral",
         DENSE | {"sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"] * 2},
     ),
-    "deepseek-v2": ("deepseek_v2", DEEPSEEK | {"routed_scaling_factor": 1.5}),
-    "deepseek-v2-lite": ("deepseek_v2", DEEPSEEK | {"q_lora_rank": None}),
+    "deepseek-v2": ("deepseek_v2", DEEPSEEK_V2 | {"routed_scaling_factor": 1.5}),
+    "deepseek-v2-lite": ("deepseek_v2", DEEPSEEK_V2 | {"q_lora_rank": None}),
 }
 # Megatron takes no MPT, and tests of Megatron walk CONFIGS.
 MPT = {"vocab_size": 101, "d_model": 40, "n_layers": 3, "n_heads": 4, "max_seq_len": 64}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import streamconv
-from tests.consumers.client import megatron_trainer
+from tests.consumers.client import megatron_te_trainer, megatron_trainer
 from tests.models import tiny
 
 DISTRIBUTED = "--use-distributed-optimizer"
@@ -25,18 +25,22 @@ scratch = tempfile.TemporaryDirectory(prefix="runs")
 
 
 @functools.cache
-def run(name, form, dtype, world, more="", **layout):
+def run(name, form, dtype, world, more="", impl="local", **layout):
     """The run's folder, its state when it saved, and its state one step later."""
     folder = Path(tempfile.mkdtemp(dir=scratch.name))
-    streamconv.convert(tiny(name).path, folder / "start", to="megatron", megatron_impl="local", dtype=dtype, **layout)
+    streamconv.convert(tiny(name).path, folder / "start", to="megatron", megatron_impl=impl, dtype=dtype, **layout)
     flags = f"{FORMS[form]} {more}"
-    states = megatron_trainer().train(folder / "start", world, SAVED_AFTER + 1, flags, folder / "run", SAVED_AFTER)
+    states = trainer_for(impl).train(folder / "start", world, SAVED_AFTER + 1, flags, folder / "run", SAVED_AFTER)
     return folder / "run", states[SAVED_AFTER], states[-1]
 
 
-def resume(source, folder, world, more="", **options):
+def trainer_for(impl):
+    return megatron_te_trainer() if impl == "te" else megatron_trainer()
+
+
+def resume(source, folder, world, more="", impl="local", **options):
     streamconv.convert(source, folder, to="megatron-dist", **options)
-    return megatron_trainer().train(folder, world, 1, more)
+    return trainer_for(impl).train(folder, world, 1, more)
 
 
 def assert_carries_on(saved, later, loaded, stepped, tolerance):

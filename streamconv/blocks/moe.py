@@ -174,6 +174,7 @@ class Moe(Block, frozen=True):
             "moe_token_dispatcher_type": args.get("moe_token_dispatcher_type") or "alltoall",
             "moe_router_dtype": args.get("moe_router_dtype", "fp32" if self.router_bias else None),
             "sequence_parallel": args["tensor_model_parallel_size"] > 1 and args["transformer_impl"] != "local",
+            "bias_dropout_fusion": False if arch.mlp_bias else None,  # grouped experts with biases reject it
         }
 
     def export_notes(self, arch: Architecture, args: Args) -> Iterator[str]:

@@ -13,7 +13,7 @@ from streamconv.model.architecture import MOST_LAYERS, Architecture, Rope, SizeO
 from streamconv.model.block import Args, Block, MegatronLayout, MegatronRule, Position
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import COLUMNS, ROWS, Rule
-from streamconv.model.settings import Config, Derived, Fields, Key, Settings
+from streamconv.model.settings import Config, Derived, Fields, Key, Settings, also_read_as
 
 SECTION = "vision_config"
 THETA = 10_000.0
@@ -29,10 +29,10 @@ def _read_theta(config: Config, fields: Fields) -> float:
 
 # Megatron-Bridge keeps the config of transformers, so both spell these alike.
 SIZES: Settings = {
-    "vision_layers": Key(f"{SECTION}.depth", 27),
+    "vision_layers": also_read_as(f"{SECTION}.num_hidden_layers", Key(f"{SECTION}.depth", 27)),
     "vision_hidden": Key(f"{SECTION}.hidden_size", 1152),
     "vision_ffn": Key(f"{SECTION}.intermediate_size", 4304),
-    "vision_heads": Key(f"{SECTION}.num_heads", 16),
+    "vision_heads": also_read_as(f"{SECTION}.num_attention_heads", Key(f"{SECTION}.num_heads", 16)),
     "vision_theta": Derived(f"{SECTION}.rope_parameters", _read_theta),
     "vision_channels": Key(f"{SECTION}.in_channels", 3),
     "vision_patch": Key(f"{SECTION}.patch_size", 16),

@@ -71,7 +71,7 @@ NEMOTRON_H = Family(
         "prediction_letters": _letters("mtp_hybrid_override_pattern", ("mtp_layers_block_type",), "*E"),
         **counts(hidden=4096, heads=32, head_dim=128, ffn=21504, vocab=131072, max_positions=4096),
         **counts(expert_ffn=7688, top_k=2),
-        **{field: GLM4_MOE.settings[field] for field in (*ROUTER, "router_top_groups", "tied", "attention_dropout")},
+        **{field: GLM4_MOE.settings[field] for field in (*ROUTER, "router_top_groups", "attention_dropout")},
         "kv_heads": kv_heads(8),
         "positions": "none",
         "norm_eps": Key("layer_norm_epsilon", 1e-5),
@@ -93,6 +93,7 @@ NEMOTRON_H = Family(
     },
     only={
         **dict.fromkeys(("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias"), False),
+        "tie_word_embeddings": False,  # transformers does not tie this model's head
         **dict.fromkeys(("use_conv_bias", "mamba_conv_bias"), True),
         "mamba_hidden_act": "silu",
         "sliding_window": None,

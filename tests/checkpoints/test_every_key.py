@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
 import json
 
 import pytest
@@ -9,19 +11,15 @@ import torch
 import transformers
 
 import streamconv
+from streamconv.checkpoints.hf.overrides import overridden
 from streamconv.families import FAMILIES
 from streamconv.model.ignoring import IgnoredSettings
 from streamconv.model.settings import flattened
-from tests.consumers.client import megatron_te_trainer
-from tests.models import ALL_CONFIGS, Reference, build, contents, edit_config, logits_of, tiny
+from tests.checkpoints.test_families import ENTRIES
+from tests.consumers.client import ConsumerError, megatron_bridge, megatron_te_trainer
+from tests.models import ALL_CONFIGS, Reference, auto_class, build, contents, edit_config, logits_of, tiny
 
-MODELS = {
-    **{name: name for name in ("llama", "mistral", "mixtral", "qwen2", "qwen3", "opt", "gpt2", "mpt")},
-    "qwen2_moe": "qwen2-moe",
-    "qwen3_moe": "qwen3-moe",
-    "deepseek_v3": "deepseek",
-    "kimi_k2": "kimi",
-}
+MODELS = {family: entry.models[0].name for family, entry in ENTRIES.items()}
 # These say what the file is, and transformers writes them itself.
 NOT_FLIPPED = {"model_type", "architectures", "transformers_version", "_name_or_path", "dtype"}
 OTHER_VALUES = {
@@ -46,16 +44,39 @@ OTHER_VALUES = {
     "attn_config.attn_impl": ["flash"],
     "attn_config.clip_qkv": [0.5],
     "attn_config.softmax_scale": [0.1],
+    "mlp_layer_types": [["dense", "sparse", "dense", "sparse"]],
+    "indexer_types": [["full", "full", "shared", "shared"], ["full", "shared", "shared", "full"]],
+    "no_rope_layers": [[0, 1, 1, 0]],
+    "layers_block_type": [["moe", "linear_attention", "linear_attention", "full_attention"]],
+    "mtp_layers_block_type": [["full_attention", "mlp"]],
+    "mlp_hidden_act": ["gelu", "mish"],
+    "mamba_hidden_act": ["relu"],
+    "mamba_ssm_cache_dtype": ["bfloat16"],
+    "time_step_limit": [[0.0, 0.1]],
+    "moe_latent_size": [12],
+    "topk_method": ["group_limited_greedy"],
+    "clip_qkv": [0.5],
+    "rope_parameters.mrope_section": [[2, 3, 3], [1, 2, 1]],
+    "deepstack_visual_indexes": [[2]],
+}
+# Those of a family whose layers are of other kinds than the usual two.
+LAYER_TYPES = {
+    "linear_attention": [["linear_attention"] * 3 + ["full_attention"], ["full_attention", "linear_attention"] * 2],
+    "indexed_attention": [["full_attention"] * 4],
 }
 # What must change with a key, for transformers to build the model. An Ellipsis removes one that it derives.
 SLIDING = {"use_sliding_window": True, "sliding_window": 3}
 GOES_WITH = {
-    "num_hidden_layers": {"layer_types": ...},
+    "num_hidden_layers": dict.fromkeys(("layer_types", "mlp_layer_types", "indexer_types", "no_rope_layers"), ...),
     "use_sliding_window": {"layer_types": ..., "sliding_window": 3},
     "max_window_layers": SLIDING | {"layer_types": ...},
     "layer_types": SLIDING,
+    "head_dim": {"rotary_dim": ...},
     "qk_rope_head_dim": {"head_dim": ..., "qk_head_dim": ...},
 }
+SECTIONS = ("text_config", "vision_config")
+TWICE = ("partial_rotary_factor",)
+OF_ANY_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 # Keys that are refused under another name. transformers' MPT ignores these, and so saves tensors that contradict them.
 REFUSED_AS = {
     ("opt", "hidden_size"): "word_embed_proj_dim",
@@ -68,6 +89,13 @@ REFUSED_AS = {
 # needs a KV head for each head.
 NEVER_BUILT = {"return_dict", "rope_parameters.partial_rotary_factor"}
 NEVER_BUILT_WITH_LATENTS = {"return_dict", "num_key_value_heads"}
+NEVER_BUILT_IN = {
+    "deepseek_v32": {"layer_types", "rope_parameters.partial_rotary_factor"},
+    "glm_moe_dsa": {"layer_types"},
+    "phi3": {
+        f"rope_parameters.{key}" for key in ("attention_factor", "beta_fast", "beta_slow", "truncate", "rope_type")
+    },
+}
 # Keys that transformers reads in a rope's section, and that its classes do not list.
 YARN_KEYS = {
     "attention_factor": 1.5,
@@ -78,18 +106,28 @@ YARN_KEYS = {
 }
 
 
-def saved_config(family):
-    """The tiny model's config with every key of its class."""
-    config = transformers.AutoConfig.from_pretrained(tiny(MODELS[family]).path)
+def whole_config(config):
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     whole = json.loads(json.dumps(fields | config.to_dict(), default=str))
+    return whole | {name: whole_config(getattr(config, name)) for name in SECTIONS if getattr(config, name, None)}
+
+
+def saved_config(family):
+    """The tiny model's config with every key of its class, and the second names of keys."""
+    config = transformers.AutoConfig.from_pretrained(tiny(MODELS[family]).path)
+    whole = whole_config(config)
     if "attn_config" in whole:
         inherited = transformers.PretrainedConfig().to_dict()
         whole["attn_config"] = {key: value for key, value in whole["attn_config"].items() if key not in inherited}
-    return whole, config.attribute_map
+    second_names = dict(config.attribute_map)
+    for name in (name for name in SECTIONS if whole.get(name)):
+        second_names |= {f"{name}.{a}": f"{name}.{b}" for a, b in getattr(config, name).attribute_map.items()}
+    return whole, second_names
 
 
 def other_values(key, value):
+    if key == "layer_types" and value and value[0] in LAYER_TYPES:
+        return LAYER_TYPES[value[0]]
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     if isinstance(value, bool):
@@ -97,48 +135,71 @@ def other_values(key, value):
     if isinstance(value, int):
         return [value * 2 or 1, value // 2]
     assert isinstance(value, float), f"OTHER_VALUES needs an entry for {key}"
-    return [value * 3 if value else 0.1]
+    return [value * 3 if value else 0.1, value / 2]
 
 
 def flips(family):
-    """Each key, with the configs in which it has another value. A second name of a key takes the first's place."""
+    """Each key, with the configs in which it has another value."""
     config, second_names = saved_config(family)
+    yield from flips_in(config, {second: first for second, first in second_names.items() if "." not in second})
+    for name in (name for name in SECTIONS if config.get(name)):
+        within = {a.partition(".")[2]: b.partition(".")[2] for a, b in second_names.items() if a.startswith(name)}
+        for key, sections in flips_in(config[name], within):
+            yield f"{name}.{key}", [config | {name: section} for section in sections]
+    if family != "mpt":  # transformers' class for it does not run so
+        holder = config.get("text_config", config)
+        acausal = holder | {"is_causal": False}
+        yield "is_causal", [config | {"text_config": acausal} if "text_config" in config else acausal]
+
+
+def flips_in(config, second_names):
+    """The same for one config or section. A second name of a key takes the first's place."""
     for key, value in flattened(config).items():
         section, _, name = key.rpartition(".")
-        if key in NOT_FLIPPED or key in ("rope_parameters", "attn_config") or section in ("id2label", "label2id"):
+        is_whole = key in ("rope_parameters", "attn_config", *SECTIONS)
+        if key in NOT_FLIPPED or is_whole or section in ("id2label", "label2id", *SECTIONS):
             continue
         if key == "rope_parameters.rope_type":
             others = [{name: kind, "type": kind, "factor": 2.0} for kind in OTHER_VALUES[key] if kind != value]
-            theta = {"rope_theta": config[section]["rope_theta"]}
-            yield key, [config | {section: theta | other} for other in others]
+            kept = {k: v for k, v in config[section].items() if k in OF_ANY_ROPE}
+            yield key, [config | {section: kept | other} for other in others]
         elif key != "rope_parameters.type":
             changes = [
                 {section: config[section] | {name: v}} if section else {key: v} for v in other_values(key, value)
             ]
-            more = GOES_WITH.get(key, {})
+            more = {k: v for k, v in GOES_WITH.get(key, {}).items() if k in config or "sliding_window" in config}
             if key == "num_attention_heads" and "kv_lora_rank" in config:
-                more = {"num_key_value_heads": None}
+                changes = [change | {"num_key_value_heads": change[key]} for change in changes]
+            if key in TWICE or name in TWICE:  # transformers 5 keeps it in the section too
+                changes = [with_both(config, name, (change.get(section) or change)[name]) for change in changes]
             yield key, [{k: v for k, v in (config | more | change).items() if v is not ...} for change in changes]
-    if config.get("rope_parameters"):
+    if config.get("rope_parameters") and "num_key_value_heads" in config:
         yarn = config["rope_parameters"] | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
         for name, value in YARN_KEYS.items():
             yield f"rope_parameters.{name}", [config | {"rope_parameters": yarn | {name: value}}]
     for second, first in second_names.items():
-        without = {key: value for key, value in config.items() if key not in (first, second)}
-        yield second, [without | {second: value} for value in other_values(first, config[first])]
-    if family != "mpt":  # transformers' class for it does not run so
-        yield "is_causal", [config | {"is_causal": False}]
+        if first in config:
+            without = {key: value for key, value in config.items() if key not in (first, second)}
+            yield second, [without | {second: value} for value in other_values(first, config[first])]
+
+
+def with_both(config, name, value):
+    return {"rope_parameters": config["rope_parameters"] | {name: value}} | ({name: value} if name in config else {})
+
+
+@functools.lru_cache(1)
+def usual_weights(name):
+    return build(name).state_dict()
 
 
 def saved_model(config, name, folder):
     """Saves the model of this config, with the tiny model's weights where they fit. None if transformers has none."""
-    kind, usual = ALL_CONFIGS[name][0], build(name).state_dict()
+    kind, usual = ALL_CONFIGS[name][0], usual_weights(name)
     ids = tiny(name).ids % 50
     try:
         settings = {key: value for key, value in copy.deepcopy(config).items() if key != "model_type"}
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **settings, attn_implementation="eager")
-        )
+        built = transformers.AutoConfig.for_model(kind, **settings, attn_implementation="eager")
+        model = auto_class(built).from_config(built)
         generator = torch.Generator().manual_seed(0)
         for key, tensor in model.state_dict().items():
             if key in usual and usual[key].shape == tensor.shape:
@@ -152,18 +213,28 @@ def saved_model(config, name, folder):
         return None
 
 
+def format_for(family):
+    return next(to for to in ("megatron-dist", "megatron-bridge", "cerebras-2.2") if FAMILIES[family].is_proved_in(to))
+
+
 def converted(family, model, folder):
     edit_config(model.path, model_type=family)
-    to = "cerebras-2.2" if family == "mpt" else "megatron-dist"
-    streamconv.convert(model.path, folder, to=to)
+    streamconv.convert(model.path, folder, to=format_for(family))
     for name in "config.json", "generation_config.json":
         (folder / name).unlink(missing_ok=True)
     return folder
 
 
+def contents_without_path(output, model):
+    """Bridge's run config names the source."""
+    return {name: data.replace(bytes(model.path), b"") for name, data in contents(output).items()}
+
+
 def logits_of_output(family, folder, ids):
     """Cerebras has no model that runs here, so its YAML alone must bring the model back to transformers."""
-    if family != "mpt":
+    if format_for(family) == "megatron-bridge":
+        return megatron_bridge().logits(folder / "iter_0000000", ids, 1)
+    if format_for(family) == "megatron-dist":
         return megatron_te_trainer().logits(folder, ids, 1)
     streamconv.convert(folder, back := folder.with_suffix(".back"), to="hf")
     return logits_of(back, ids)
@@ -176,9 +247,9 @@ def test_every_family_is_walked():
 @pytest.mark.parametrize("family", MODELS)
 def test_every_key_of_the_config_class_is_in_a_class(family):
     config, second_names = saved_config(family)
-    config |= {second: config[first] for second, first in second_names.items()}
-    dialect = FAMILIES[family].dialect
-    config |= {key: "set" for key, value in config.items() if value is None and key not in dialect.keys}
+    flat, dialect = flattened(config), FAMILIES[family].dialect
+    seconds = {second: flat[first] for second, first in second_names.items() if first in flat}
+    config = overridden(config, seconds | {k: "set" for k, v in flat.items() if v is None and k not in dialect.keys})
     assert dialect.account_for(config, "the config", IgnoredSettings()).unknown == {}
 
 
@@ -187,30 +258,35 @@ def test_every_key_of_the_config_class_is_in_a_class(family):
 def test_a_flipped_key_is_followed_or_refused_by_name(family, tmp_path):
     name, dialect = MODELS[family], FAMILIES[family].dialect
     usual = saved_model(saved_config(family)[0], name, tmp_path / "usual")
-    usual_output = contents(converted(family, usual, tmp_path / "usual-out"))
+    usual_output = contents_without_path(converted(family, usual, tmp_path / "usual-out"), usual)
     inert = {*dialect.inert} - {*dialect.only, *(key for field in dialect.settings for key in dialect.keys_of(field))}
     wrong, never_built = {}, set()
     for key, configs in flips(family):
-        models = [saved_model(config, name, tmp_path / f"{key}-{n}") for n, config in enumerate(configs)]
-        models = [model for model in models if model]
+        built = filter(None, (saved_model(config, name, tmp_path / f"{key}-{n}") for n, config in enumerate(configs)))
+        models = list(built if key.removeprefix("text_config.") in OTHER_VALUES else itertools.islice(built, 1))
         if not models:
             never_built.add(key)
-        for model in models if key in OTHER_VALUES else models[:1]:
+        for model in models:
             is_idle = model.logits.shape == usual.logits.shape and usual.gap(model.logits) < 1e-5
             if key in inert and not is_idle:
                 wrong[key] = "it is listed as inert, and changes the logits"
             try:
                 output = converted(family, model, model.path.with_name(f"{model.path.name}-out"))
             except streamconv.RefusedError as error:
-                word = "rope" if key.startswith("rope") else key.rpartition(".")[2]
+                word = "rope" if "rope_parameters" in key or "rotary" in key else key.rpartition(".")[2]
                 if REFUSED_AS.get((family, key), word) not in str(error):
                     wrong[key] = f"it is refused as: {error}"
                 elif " --" not in str(error):
                     wrong[key] = f"its refusal names no flag: {error}"
                 continue
-            if is_idle and contents(output) == usual_output:
+            if is_idle and contents_without_path(output, model) == usual_output:
                 continue
-            if (gap := model.gap(logits_of_output(family, output, model.ids))) > 1e-3:
-                wrong[key] = f"the logits differ by {gap:.3g}"
+            try:
+                if (gap := model.gap(logits_of_output(family, output, model.ids))) > 1e-3:
+                    wrong[key] = f"the logits differ by {gap:.3g}"
+            except ConsumerError as error:
+                wrong[key] = f"the consumer fails: {str(error).strip().splitlines()[-1]}"
+    expected = NEVER_BUILT_WITH_LATENTS if "kv_lora_rank" in usual.config else NEVER_BUILT
+    unbuilt = {key for key in never_built if key.removeprefix("text_config.") not in expected}
+    wrong |= dict.fromkeys(unbuilt - NEVER_BUILT_IN.get(family, set()), "transformers builds no model")
     assert not wrong, json.dumps(wrong, indent=1)
-    assert never_built <= (NEVER_BUILT_WITH_LATENTS if "kv_lora_rank" in usual.config else NEVER_BUILT)

@@ -3,10 +3,12 @@
 import pytest
 
 import streamconv
+from streamconv.families import FAMILIES
 from tests.consumers.client import ConsumerError, megatron_te_trainer
-from tests.models import CONFIGS, label, tiny, world
+from tests.models import CONFIGS, NEWER, label, tiny, world
 
 MODELS = [name for name in CONFIGS if name != "opt-350m"]
+NEWER_MODELS = [name for name, (family, _) in NEWER.items() if FAMILIES[family].is_proved_in("megatron-dist")]
 OPTIONS = [{"dtype": "bf16"}, {"megatron_impl": "local"}]
 
 
@@ -14,6 +16,7 @@ OPTIONS = [{"dtype": "bf16"}, {"megatron_impl": "local"}]
     ("name", "options"),
     [
         *((name, options) for name in MODELS for options in OPTIONS),
+        *((name, {"dtype": "bf16"}) for name in NEWER_MODELS),
         ("moonlight", {"tp": 2, "dtype": "fp16", "layer_keys": "hybrid"}),
         ("qwen2-moe", {"tp": 2, "megatron_impl": "local"}),
         ("qwen3", {"pp": 2, "vpp": 2}),

@@ -1,6 +1,7 @@
 """A user's family, with a block and an operation of its own. Tests give this file to --family.
 
 Each head has a sink: a logit that takes a share of the softmax for nothing. The family stores half its depth.
+The block stands in for the sinks that ship, so that real Megatron can judge it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,19 +28,19 @@ class Times(Operation):
 
 
 class SinkAttention(Attention, frozen=True):
-    sinks: bool = False
+    has_sinks: bool = False
 
-    ARGS = {"sinks": Key("softmax_type", "vanilla", choices={"vanilla": False, "learnable": True})}
+    ARGS = {"has_sinks": Key("softmax_type", "vanilla", choices={"vanilla": False, "learnable": True}), "sinks": False}
 
     def is_in(self, arch: Architecture, layer: int) -> bool:
-        return self.sinks
+        return self.has_sinks
 
     def parameters(self, arch: Architecture) -> Iterator[Parameter]:
         yield from super().parameters(arch)
-        yield Parameter("attention.sinks", (arch.heads,))
+        yield Parameter("attention.depth", (arch.heads,))
 
     def megatron(self, arch: Architecture, layout: MegatronLayout) -> Iterator[Rule]:
-        yield Rule("self_attention.core_attention.softmax_offset", ("attention.sinks",), split=ROWS, bare=True)
+        yield Rule("self_attention.core_attention.softmax_offset", ("attention.depth",), split=ROWS, bare=True)
         yield from super().megatron(arch, layout)
 
 
@@ -47,6 +48,6 @@ SINKING = LLAMA.variant(
     model_type="sinking",
     architecture="SinkingForCausalLM",
     blocks=(SinkAttention,),
-    settings={"sinks": Key("use_sinks", True)},
-    layer={"attention.sinks": Rule("self_attn.depth", bare=True, stored_as=Arithmetic(Times(-0.5), Times(-2)))},
+    settings={"has_sinks": Key("use_sinks", True)},
+    layer={"attention.depth": Rule("self_attn.depth", bare=True, stored_as=Arithmetic(Times(-0.5), Times(-2)))},
 )

@@ -88,7 +88,7 @@ def test_a_format_that_has_no_word_for_the_block_refuses_it(tmp_path, refused):
         ("sinks: bool = False", "sinks: bool = False\n    heads: int = 0", "and so has Architecture"),
         ("    blocks=(SinkAttention,),\n", "", "list it in `blocks`"),
         ("def compute(", "def calculate(", "abstract"),
-        ('layer={"attention.sinks"', 'layer={"attention.sink"', "Did you mean attention.sinks?"),
+        ('layer={"attention.depth"', 'layer={"attention.dept"', "Did you mean attention.depth?"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(old, new, cause, tmp_path, refused):
@@ -111,7 +111,7 @@ def test_python_takes_a_family_object_and_notices_when_it_changes(tmp_path, out)
     assert contents(out) == contents(tmp_path / "by file")
     assert streamconv.verify(out, source=source, family=defined["SINKING"]).ok
     rule = Rule("self_attn.depth", bare=True, stored_as=Arithmetic(defined["Times"](-0.25), defined["Times"](-4)))
-    changed = defined["SINKING"].variant(layer={"attention.sinks": rule})
+    changed = defined["SINKING"].variant(layer={"attention.depth": rule})
     with pytest.raises(streamconv.RefusedError, match="whose family now gives other bytes"):
         streamconv.convert(source, out, to="megatron", family=changed)
 

@@ -13,6 +13,7 @@ SPELT = {
 SWITCHED_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
+    "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",

@@ -65,6 +65,22 @@ def logits(checkpoint, ids, world, more="", use_launcher=True):
     return [result for result in ranks.run(world, on_rank) if result is not None]
 
 
+def predicted(checkpoint, ids):
+    """What the first prediction layer hands to the head, as [batch, sequence, hidden]."""
+
+    @torch.no_grad()
+    def on_rank():
+        (chunk,) = _start(checkpoint, "")
+        _load_strictly(checkpoint, [chunk])
+        outputs, tokens = [], torch.from_numpy(ids)
+        chunk.mtp.layers[0].final_layernorm.register_forward_hook(lambda module, inputs, out: outputs.append(out))
+        mask = torch.ones(1, 1, ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
+        chunk.eval()(tokens, torch.arange(ids.shape[1]).expand(ids.shape), mask, labels=tokens)
+        return outputs[0].transpose(0, 1).numpy()
+
+    return ranks.run(1, on_rank)[0]
+
+
 def launch(checkpoint, world, more=""):
     """Validates the flags file with Megatron's own defaults, and builds its model with as few changed as a CPU allows.
 
