@@ -1,4 +1,4 @@
-"""The newer blocks: faults that their logits must show, the layouts that Megatron lacks for them, and their training."""
+"""The newer blocks: faults that their logits must show, layouts that Megatron lacks, and their training."""
 
 import numpy as np
 import pytest
@@ -147,6 +147,11 @@ def test_training_goes_on_after_a_reshard(name, form, before, after, out):
 def test_masters_and_moments_in_bf16_go_to_another_tp_size_unshifted(name, out):
     source, saved, _ = run(name, "dp_reshardable", "bf16", 2, impl="te", tp=2)
     loaded, _ = resume(source, out, 1, impl="te", tp=1)
+    # Under TP the stand-in's gradients are not summed, so the ranks' copies of a tensor that is not cut drift apart.
+    is_whole = ("layer_norm_", "layernorm", "final_norm", "out_norm", "router")
+    assert_carries_on({k: v for k, v in saved.items() if not any(word in k for word in is_whole)}, {}, loaded, {}, 0)
+    source, saved, _ = run(name, "dp_reshardable", "bf16", 1, impl="te")
+    loaded, _ = resume(source, out.with_name("cut"), 2, impl="te", tp=2)
     assert_carries_on(saved, {}, loaded, {}, 0)
 
 

@@ -87,7 +87,7 @@ REFUSED_AS = {
 }
 # transformers runs no model with another value of these. A partial rope works only under latent attention, and that
 # needs a KV head for each head.
-NEVER_BUILT = {"return_dict", "rope_parameters.partial_rotary_factor"}
+NEVER_BUILT = {"return_dict", "vision_config.rope_parameters.rope_type", "rope_parameters.partial_rotary_factor"}
 NEVER_BUILT_WITH_LATENTS = {"return_dict", "num_key_value_heads"}
 NEVER_BUILT_IN = {
     "deepseek_v32": {"layer_types", "rope_parameters.partial_rotary_factor"},
