@@ -43,13 +43,14 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     copies: dict[str, File] = {}  # what --copy matches
     tokenizers: tuple[Tokenizer, ...] = ()  # the first is the one that travels
     consulted: tuple[File, ...] = ()  # the files besides code that `beside` was chosen from
+    verl_settings: File | None = None  # the model as verl built it
 
     @property
     def identity(self) -> tuple[File, ...]:
         """The files that decide the output's bytes."""
         own = [file for path, file in self.files.items() if not (self.is_run and path.endswith(BYSTANDERS))]
         files = (*own, *self.consulted, *self.beside.values(), *self.copies.values())
-        return tuple(dict.fromkeys(files))
+        return tuple(dict.fromkeys((*files, self.verl_settings) if self.verl_settings else files))
 
     @property
     def is_run(self) -> bool:

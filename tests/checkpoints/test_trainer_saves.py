@@ -1,13 +1,16 @@
 """What verl, ms-swift and NeMo 2 really saved. tests/data/README.md says how."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
+import yaml
 
 import streamconv
+from streamconv.checkpoints.megatron import run_config
 from tests.models import DATA, config_of, contents, logits_of, reference, stored_logits, weights
 from tests.sources import edit_json, load_tokenizer, notes_of
 
@@ -156,3 +159,88 @@ def test_nemo_2s_training_state_is_not_passed_off_as_megatrons(out, refused):
     assert "Lightning" in refused(NEMO, "--to", "megatron-dist", "--hf-config", LLAMA)
     streamconv.convert(NEMO, out, to="megatron-dist", hf_config=LLAMA, weights_only=True)
     assert streamconv.diff(out, LLAMA).same
+
+
+def other_config(base, tmp_path, **changes):
+    edit_json((folder := shutil.copytree(base, tmp_path / "other")) / "config.json", **changes)
+    return folder
+
+
+@pytest.mark.parametrize("level", [".", "global_step_10/actor/model/dist_ckpt", "global_step_10/critic"])
+@pytest.mark.parametrize(
+    ("changes", "way_on"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, "rope_theta=500"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}}, "rope setting"),
+        ({"rms_norm_eps": 1e-6}, "--set rms_norm_eps=0.01"),
+        ({"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention"] * 2}, "window_size"),
+    ],
+)
+def test_a_config_of_another_model_with_verls_shapes_is_refused(changes, way_on, level, tmp_path, refused):
+    config = other_config(QWEN3, tmp_path, **changes)
+    message = refused(SAVES / "verl_dist" / level, "--to", "hf", "--hf-config", config)
+    assert "transformer_config.json" in message and way_on in message
+
+
+def test_a_config_cannot_cut_tokens_that_verl_had(tmp_path, refused):
+    config = other_config(QWEN3, tmp_path, vocab_size=100)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (config / name).unlink()
+    assert "vocab_size=102" in refused(SAVES / "verl_dist", "--to", "hf", "--hf-config", config)
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_a_config_that_replaces_that_of_verls_export_is_compared_too(role, tmp_path, out, refused):
+    source, config = SAVES / "verl_export/global_step_10" / role, other_config(LLAMA, tmp_path, rms_norm_eps=1e-6)
+    assert "--set rms_norm_eps=0.01" in refused(source, "--to", "hf", "--hf-config", config)
+    streamconv.convert(source, out, to="hf", hf_config=config, set={"rms_norm_eps": 0.01})
+
+
+@pytest.mark.parametrize(
+    ("options", "epsilon"),
+    [
+        ({"set": {"rms_norm_eps": 0.01}}, 0.01),
+        ({"set": {"rms_norm_eps": 1e-6}}, 1e-6),
+        ({"ignore_setting": ["layernorm_epsilon"]}, 1e-6),
+    ],
+)
+def test_the_user_settles_a_disagreement_with_verl(options, epsilon, tmp_path, out):
+    config = other_config(QWEN3, tmp_path, rms_norm_eps=1e-6)
+    streamconv.convert(SAVES / "verl_dist", out, to="hf", hf_config=config, **options)
+    assert config_of(out)["rms_norm_eps"] == epsilon
+
+
+@pytest.mark.parametrize("key", ["softmax_scale", "attn_logit_softcapping"])
+def test_what_verl_overrode_is_not_lost(key, tmp_path, out, refused):
+    run = copy_of("verl_dist", tmp_path)
+    streamconv.convert(run, earlier := tmp_path / "earlier", to="hf", hf_config=QWEN3)
+    edit_json(run / "global_step_10/actor/transformer_config.json", **{key: 0.5})
+    assert key in refused(run, "--to", "hf", "--hf-config", QWEN3)
+    with pytest.raises(streamconv.RefusedError):
+        streamconv.convert(run, earlier, to="hf", hf_config=QWEN3)
+    with pytest.raises(streamconv.RefusedError, match=key):
+        streamconv.diff(run, QWEN3, hf_config=QWEN3)
+    streamconv.convert(run, out, to="hf", hf_config=QWEN3, ignore_setting=[key])
+
+
+def test_the_config_fills_in_what_an_older_verl_did_not_save(tmp_path, out):
+    run = copy_of("verl_dist", tmp_path)
+    (run / "global_step_10/actor/transformer_config.json").write_text('{"num_layers": 2, "layernorm_epsilon": 0.01}')
+    assert "does not show the rope" in notes_of(streamconv.convert(run, out, to="hf", hf_config=QWEN3))
+    assert_is(QWEN3, out)
+
+
+def test_heads_of_another_size_in_the_same_shapes_are_refused(tmp_path, refused):
+    config = other_config(LLAMA, tmp_path, num_attention_heads=2, num_key_value_heads=1, head_dim=12)
+    assert "--set num_attention_heads=4" in refused(SAVES / "verl_export", "--to", "hf", "--hf-config", config)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_yarn", "deepseek_v3"])
+def test_the_settings_that_bridge_builds_agree_with_their_own_config(name, tmp_path, out):
+    """verl saves the fields of Megatron-Bridge's model config, but for those that hold code."""
+    dist = shutil.copytree(DATA / "bridge" / name / "bridge/iter_0000000", tmp_path / "actor/model/dist_ckpt")
+    fields = run_config.model_fields(yaml.safe_load((dist / "run_config.yaml").read_text()))
+    plain = {key: value for key, value in fields.items() if not isinstance(value, dict) and key != "activation_func"}
+    (dist / "run_config.yaml").unlink()
+    (tmp_path / "actor/transformer_config.json").write_text(json.dumps(plain))
+    assert "is compared with" in notes_of(streamconv.convert(dist, out, to="hf", hf_config=DATA / "bridge" / name))

@@ -8,6 +8,7 @@ from streamconv.checkpoints.hf import slices
 from streamconv.checkpoints.megatron.iterations import TRACKER, tracked_in
 from streamconv.checkpoints.saves.save import Save, below, has_hf_weights, is_ordered, name_of
 from streamconv.checkpoints.saves.steps import Steps, naming_critic, step_numbers
+from streamconv.checkpoints.side_files.layout_files import VERL_SETTINGS
 from streamconv.containers import dcp
 from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError, some
@@ -15,7 +16,6 @@ from streamconv.job import Job
 from streamconv.storage import Folder
 
 MODEL, DIST, HF, CONTENTS = "model", "dist_ckpt", "huggingface", "ckpt_contents.json"
-SETTINGS = "transformer_config.json"
 ADAPTERS = ("lora_adapter", "adapter_checkpoint")
 STEPS = Steps("global_step_", lambda run: tracked_in(run) if TRACKER in run.files else None)
 
@@ -44,7 +44,7 @@ def require_config(weights: Folder, job: Job) -> None:
     holder = weights.parent()
     if name_of(holder) != MODEL or below(holder, HF) or CONTENTS not in (saved := holder.parent()).files:
         return
-    base = read_json(saved.files[SETTINGS]).get("hf_model_id") if SETTINGS in saved.files else None
+    base = read_json(saved.files[VERL_SETTINGS]).get("hf_model_id") if VERL_SETTINGS in saved.files else None
     raise RefusedError(
         f"verl saved no config with {weights.url}. Give --hf-config with the folder of the model that the run began "
         f"with{f', which was {base!s:.200}' if base else ''}. With `hf_model` in save_contents, verl saves one."

@@ -1,9 +1,11 @@
 """Chooses the files that travel, from the source's folders, --hf-config's and --tokenizer's."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint, Tokenizer
-from streamconv.checkpoints.side_files.layout_files import is_of_saves
+from streamconv.checkpoints.side_files.layout_files import VERL_SETTINGS, is_of_saves
 from streamconv.checkpoints.side_files.names import (
     TOKENIZER_CONFIG,
     WEIGHTS,
@@ -12,7 +14,7 @@ from streamconv.checkpoints.side_files.names import (
     is_of_tokenizer,
     is_vocabulary,
 )
-from streamconv.errors import RefusedError
+from streamconv.errors import RefusedError, StreamconvError
 from streamconv.job import Job
 from streamconv.storage import File, Folder
 
@@ -50,11 +52,24 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         beside |= remote_code.named_in(beside, of_model[::-1], tokenizers[0].folder if tokenizers else None)
     consulted += _other_weights(checkpoint)
     checkpoint = replace(checkpoint, beside=beside, tokenizers=tuple(tokenizers), consulted=consulted)
+    checkpoint = replace(checkpoint, verl_settings=_verl_settings(checkpoint, job))
     if job.copy:
         from streamconv.checkpoints.side_files import copies
 
         return replace(checkpoint, copies=copies.matching(job.copy, checkpoint))
     return checkpoint
+
+
+def _verl_settings(checkpoint: Checkpoint, job: Job) -> File | None:
+    """The settings in the folder of verl's actor or critic. Its own export needs them only under another config."""
+    weights = checkpoint.folders[0]
+    name = weights.url.rpartition("/")[2]
+    if not (name == "dist_ckpt" if checkpoint.is_run else name == "huggingface" and job.hf_config):
+        return None
+    with suppress(StreamconvError, PermissionError):  # a user may be let into the folder of the weights alone
+        holder = weights.parent()
+        return (holder.parent() if holder.url.endswith("/model") else holder).files.get(VERL_SETTINGS)
+    return None
 
 
 def _other_weights(checkpoint: Checkpoint) -> tuple[File, ...]:

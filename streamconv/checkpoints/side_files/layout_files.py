@@ -4,6 +4,7 @@ from streamconv import manifest
 
 TRACKER = "latest_checkpointed_iteration.txt"
 LATEST_TRAIN_STATE = "latest_train_state.pt"  # Megatron-Bridge reads it in place of the tracker
+VERL_SETTINGS = "transformer_config.json"
 OF_AN_ITERATION = (".metadata", "metadata.json", "common.pt", "run_config.yaml", "train_state.pt")
 OF_A_RANK = ("model_optim_rng.pt", "distrib_optim.pt")
 
