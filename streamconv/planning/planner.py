@@ -74,7 +74,13 @@ def read(job: Job, checkpoint: Checkpoint, needs: Needs, ledger: Ledger) -> Mode
     if job.dtype or needs.tensors == "shown":
         ledger.inventory.common_dtype = DType.named(job.dtype or "fp32")
     with ledger.gathering(), naming_mistakes(job):
-        return FORMATS[checkpoint.format].read(checkpoint, replace(job, to=""), needs, ledger)
+        model = FORMATS[checkpoint.format].read(checkpoint, replace(job, to=""), needs, ledger)
+        if checkpoint.verl_settings and not ledger.problems:
+            from streamconv.checkpoints.megatron import verl_settings
+
+            with ledger.gathering():
+                verl_settings.require_agreement(checkpoint.verl_settings, model, job, ledger)
+        return model
     ledger.stop_if_refused()
     raise AssertionError("a refusal has a problem")
 
