@@ -213,3 +213,42 @@ def test_runs_whose_pinned_arg_adds_tensors_are_compared_as_they_are_stored(tmp_
 def test_a_run_that_does_not_fit_its_args_is_refused_without_a_pinned_one(tmp_path):
     with pytest.raises(streamconv.RefusedError, match="Shapes disagree"):
         streamconv.diff(with_args(tmp_path / "a", "llama", ffn_hidden_size=8), with_sinks(tmp_path / "b", 1.0))
+
+
+@pytest.mark.parametrize(
+    ("switch", "detail"),
+    [
+        ({"use_mup": True}, "mup_output_mult"),
+        ({"enable_mhc_connections": True}, "mhc_sinkhorn_iterations"),
+        ({"wide_residual_num_streams": 2}, "wide_residual_retention_max_forget"),
+        ({"experimental_attention_variant": "dsv4_hybrid"}, "csa_window_size"),
+        ({"experimental_attention_variant": "dsv4_hybrid"}, "dsa_indexer_topk"),
+        ({"train_type": "lora", "lora_rank": 8}, "lora_alpha"),
+    ],
+)
+def test_an_arg_that_only_a_pinned_one_reads_is_compared_beside_it(switch, detail, tmp_path):
+    a, b = (with_args(tmp_path / f"on{n}", "llama", **switch, **{detail: n}) for n in (0, 2))
+    assert streamconv.diff(a, b).settings == (f"{detail}: 0 against 2",)
+    assert streamconv.diff(a, a).same and streamconv.diff(a, b, ignore_setting=detail).same
+    assert streamconv.diff(*(with_args(tmp_path / f"off{n}", "llama", **{detail: n}) for n in (0, 2))).same
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+@pytest.mark.parametrize("args", [{"yaml_cfg": "model.yaml"}, {"our_gains": argparse.Namespace(first=1)}])
+def test_what_is_not_read_of_two_runs_is_not_the_same(args, is_described, tmp_path):
+    a, b = (with_args(tmp_path / name, "llama", **args) for name in "ab")
+    options = {"hf_config": tiny("llama").path} if is_described else {}
+    assert "is not read" in streamconv.diff(a, b, **options).settings[0]
+    assert streamconv.diff(a, b, ignore_setting=list(args), **options).same
+
+
+def test_runs_that_are_compared_as_stored_differ_by_their_configs_and_objects(tmp_path):
+    a, b = (with_sinks(tmp_path / name, 1.0, softmax_scale=0.5) for name in "ab")
+    for folder, epsilon in (a, 0.5), (b, 0.25):
+        shutil.copy(tiny("llama").path / "config.json", folder)
+        edit_config(folder, rms_norm_eps=epsilon)
+    assert streamconv.diff(a, b).settings == ("rms_norm_eps: 0.5 against 0.25",)
+    a, b = (
+        with_sinks(tmp_path / str(n), 1.0, softmax_scale=0.5, our_gains=argparse.Namespace(first=n)) for n in (1, 2)
+    )
+    assert "our_gains" in streamconv.diff(a, b).settings[0]

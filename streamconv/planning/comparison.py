@@ -15,7 +15,7 @@ from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.roles import POSITION_PADDING
 from streamconv.planning.planner import read
-from streamconv.planning.setting_differences import differing_keys, setting_differences
+from streamconv.planning.setting_differences import differing_configs, differing_keys, setting_differences
 from streamconv.plans import Check, Plan
 from streamconv.tensors import Tensor
 from streamconv.transforms.vocabulary import with_vocab_rows
@@ -109,7 +109,12 @@ def _compare_as_stored(first: Job, second: Job) -> Comparison:
     notes = [f"{why} Tensors and args were compared as they are stored, so another format or layout differs too."]
     if a.has_training_state or b.has_training_state:
         notes.append("The training state was not compared.")
-    return _comparison(_Side(first, a, []), _Side(second, b, []), differing_keys(a.unknown, b.unknown), notes)
+    settings = differing_keys(a.unknown, b.unknown)
+    if a.config and b.config:  # it completes args that are too few to describe a model
+        settings += differing_configs(a.config, b.config, first)
+    elif a.config or b.config:
+        notes.append(f"Only {'A' if a.config else 'B'} has a {CONFIG}, so that was not compared.")
+    return _comparison(_Side(first, a, []), _Side(second, b, []), settings, notes)
 
 
 def _for_side(job: Job) -> Job:

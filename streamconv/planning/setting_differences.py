@@ -21,16 +21,12 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
     """The differences that may change the logits, and notes on the rest."""
     ours, theirs = _reading(a, job), _reading(b, job)
     left, right = _keys(a.config or {}), _keys(b.config or {})
-    ignored = IgnoredSettings(job.ignore_setting)
     if not (ours and theirs):
         of_runs = differing_keys(a.unknown if a.native else {}, b.unknown if b.native else {})
         if bare := [side for side, model in (("A", a), ("B", b)) if model.config is None]:
             other = "other " if of_runs else ""
             return of_runs, [f"{side} has no {CONFIG}, so no {other}settings were compared." for side in bare]
-        # A null may switch off what is on by default.
-        left, right = _keys(a.config or {}, with_nulls=True), _keys(b.config or {}, with_nulls=True)
-        found = [line for key, line in _differing(left, right).items() if not ignored.covers(key, None)]
-        return found + of_runs, []
+        return differing_configs(a.config or {}, b.config or {}, job) + of_runs, []
     found = _differing_fields(ours.architecture, theirs.architecture)
     found += differing_keys(ours.unknown, theirs.unknown)
     notes = []
@@ -47,6 +43,13 @@ def setting_differences(a: Model, b: Model, job: Job) -> tuple[list[str], list[s
             f"The configs also differ in {', '.join(others)}, which transformers' model does not compute with."
         )
     return found, notes
+
+
+def differing_configs(a: Mapping[str, Any], b: Mapping[str, Any], job: Job) -> list[str]:
+    """The differences of two configs that no family reads. A null counts: it may switch off what is on by default."""
+    ignored = IgnoredSettings(job.ignore_setting)
+    differing = _differing(_keys(a, with_nulls=True), _keys(b, with_nulls=True))
+    return [line for key, line in differing.items() if not ignored.covers(key, None)]
 
 
 def differing_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:

@@ -89,10 +89,12 @@ def described(
     readings, unknown_args = _read_each(spelt, job, needs, ledger)
     fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
     doubtful = configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
+    vouched = {key: value for key, value in unknown_args.items() if value and is_vouched_for}
     if needs.pinned_args == "compared":
         from streamconv.checkpoints.megatron import comparing
 
-        doubtful |= comparing.pinned(spelt, checkpoint, job, ledger)
+        doubtful = comparing.with_unread_objects(doubtful) | comparing.pinned(spelt, checkpoint, job, ledger)
+        vouched = comparing.with_unread_objects(vouched)
 
     first, as_saved = next(iter(readings.items()))
     source = dialect_for(as_saved)
@@ -117,7 +119,7 @@ def described(
         config=config,
         dialect=hf.family.dialect if hf.family and config else source,
         unknown=hf.unknown | doubtful,
-        vouched={key: value for key, value in unknown_args.items() if value and is_vouched_for},
+        vouched=vouched,
         knows_vocab=tokens.is_known,
     )
 
