@@ -307,3 +307,15 @@ def test_the_labels_of_hf_config_stay_where_it_becomes_a_classifiers(swift_run, 
     config = named(tiny("llama").copy(tmp_path / "one"), "reward")
     streamconv.convert(critic(tmp_path / "critic"), tmp_path / "value", to="hf", hf_config=config)
     assert labels_of(tmp_path / "value") == ["reward"]
+
+
+@pytest.mark.parametrize("mode", [[], ["--config-only"]])
+@pytest.mark.parametrize("is_value_head", [False, True])
+def test_a_given_number_of_labels_must_be_that_of_the_safetensors(is_value_head, mode, tmp_path, out, refused, cli):
+    source = critic(tmp_path / "source") if is_value_head else classifier(tmp_path / "source", "llama", "sequence")
+    other = named(classifier(tmp_path / "other", "llama", "sequence", 2), "bad", "good")
+    assert "and 3 in --set" in refused(source, "--to", "hf", *mode, "--set", "num_labels=3")
+    message = refused(source, "--to", "hf", *mode, "--hf-config", other)
+    way_on = message.partition("If so, give ")[2].strip(".\n").split()
+    assert cli("convert", source, out, "--to", "hf", *mode, "--hf-config", other, *way_on).status == 0
+    assert len(labels_of(out)) == 1

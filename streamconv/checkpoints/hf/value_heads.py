@@ -12,7 +12,7 @@ from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
 from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError
 from streamconv.job import Job
-from streamconv.model.classifiers import BIAS_KEY, Scored, scored_by, scored_by_config
+from streamconv.model.classifiers import BIAS_KEY, Scored, label_count, scored_by, scored_by_config
 from streamconv.model.family import Family
 from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
@@ -32,6 +32,7 @@ def as_scores(
     if stored is None or len(shape := inventory.unclaimed[f"{stored}.weight"].shape) != 2:
         return config
     scored = _chosen(config, family, checkpoint, job)
+    _require_given_labels(config, f"{stored}.weight", shape[0], job)
     if stored != family.head and scored in ("", scored_by_config(config)):
         return config
     scored, labels, has_bias = scored or "token", shape[0], f"{stored}.bias" in inventory.unclaimed
@@ -62,6 +63,17 @@ def _chosen(config: dict[str, Any], family: Family, checkpoint: Checkpoint, job:
     if "architectures" in job.set:
         return scored_by_config(config)
     return scored_by_config(config) or scored_by_config(companions.replaced_config(checkpoint)) or _of_swift(checkpoint)
+
+
+def _require_given_labels(config: dict[str, Any], stored: str, rows: int, job: Job) -> None:
+    """Refuses another number of labels than is stored, if it is the job that gives it."""
+    is_set = job.set.get("num_labels") or job.set.get("id2label")
+    if (is_set or (job.hf_config and scored_by_config(config))) and label_count(config) != rows:
+        raise RefusedError(
+            f"{stored} has a row for each label, so num_labels is {rows:,}, and {label_count(config)!s:.40} in "
+            f"{'--set' if is_set else '--hf-config'}. Are they of one model? "
+            f"If so, give --set num_labels={rows} --set id2label=null --set label2id=null."
+        )
 
 
 def _of_swift(checkpoint: Checkpoint) -> Scored:
