@@ -319,3 +319,10 @@ def test_a_given_number_of_labels_must_be_that_of_the_safetensors(is_value_head,
     way_on = message.partition("If so, give ")[2].strip(".\n").split()
     assert cli("convert", source, out, "--to", "hf", *mode, "--hf-config", other, *way_on).status == 0
     assert len(labels_of(out)) == 1
+
+
+@pytest.mark.parametrize("is_value_head", [False, True])
+def test_a_given_config_must_fit_the_safetensors_of_a_classifier(is_value_head, tmp_path, refused):
+    source = critic(tmp_path / "source") if is_value_head else classifier(tmp_path / "source", "llama", "sequence")
+    assert "Shapes disagree" in refused(source, "--to", "hf", "--set", "intermediate_size=8")
+    assert "q_norm" in refused(source, "--to", "hf", "--hf-config", tiny("qwen3").path)

@@ -54,7 +54,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     if not (family and config):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
-    reading = None if needs_roles else _matching_reading(completed, given or {}, family, needs, ledger)
+    reading = None if needs_roles else _matching_reading(completed, given or {}, family, job, needs, ledger)
     if not (needs_roles or reading):
         return copying.unchecked(model, ledger)
     if reading is None or needs.tensors == "shown":  # by name, the config stays with the tensors and loses no key
@@ -150,12 +150,13 @@ def _unwrapper(names: Collection[str], family: Family | None, ledger: Ledger) ->
 
 
 def _matching_reading(
-    config: Config, given: dict[str, Any], family: Family, needs: Needs, ledger: Ledger
+    config: Config, given: dict[str, Any], family: Family, job: Job, needs: Needs, ledger: Ledger
 ) -> Reading | None:
     """What the config says, if the family describes this checkpoint.
 
     None for another head, a quantised form or an exotic setting. Such a model is copied like one of no family, unless
-    --set has brought that setting into the `given` config. A classifier is copied too, unless it is shown.
+    --set has brought that setting into the `given` config. A classifier is copied too, unless it is shown or the job
+    changes its config.
     """
     try:
         reading = family.dialect.account_for(config, CONFIG, ledger.ignored)
@@ -168,7 +169,8 @@ def _matching_reading(
         return None
     classes = config.get("architectures") or [family.architecture]
     own = family.class_named(classes[0]) if isinstance(classes, list) else None
-    if not own or (scored_by(own) and needs.tensors != "shown") or quantised.scheme(dict(config), ledger):
+    checks_classifier = needs.tensors == "shown" or job.hf_config or job.set
+    if not own or (scored_by(own) and not checks_classifier) or quantised.scheme(dict(config), ledger):
         return None
     return reading
 
