@@ -411,3 +411,9 @@ def test_an_output_of_a_release_that_counted_scripts_is_up_to_date(tmp_path, out
     script = files[0] | {"url": str(run / "iter_0000010/plot.py")}
     edit_json(out / "streamconv.json", streamconv_version="0.1.0", source_files=[*files, script])
     assert streamconv.convert(run, out, to="hf").status == "up-to-date"
+
+
+def test_modules_that_appear_beside_a_source_stop_its_job(source, out):
+    streamconv.convert(source, out, to="hf")
+    with pytest.raises(streamconv.RefusedError, match=r"modules\.json"):
+        streamconv.convert(as_sentence_transformer(source), out, to="hf", overwrite=True)

@@ -244,3 +244,10 @@ def test_the_settings_that_bridge_builds_agree_with_their_own_config(name, tmp_p
     (dist / "run_config.yaml").unlink()
     (tmp_path / "actor/transformer_config.json").write_text(json.dumps(plain))
     assert "is compared with" in notes_of(streamconv.convert(dist, out, to="hf", hf_config=DATA / "bridge" / name))
+
+
+def test_swifts_args_are_part_of_the_job_that_takes_its_class_from_them(tmp_path, out):
+    streamconv.convert(run := copy_of("swift_reward_export", tmp_path), out, to="hf")
+    edit_json(run / "checkpoint-10/args.json", task_type="causal_lm")
+    assert streamconv.convert(run, out, to="hf", overwrite=True).status == "converted"
+    assert config_of(out)["architectures"] == ["Qwen3ForCausalLM"]

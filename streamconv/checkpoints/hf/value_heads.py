@@ -9,6 +9,7 @@ from typing import Any
 
 from streamconv.checkpoints import companions
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint
+from streamconv.checkpoints.side_files.names import SWIFT_ARGS
 from streamconv.containers.documents import read_json
 from streamconv.errors import RefusedError
 from streamconv.job import Job
@@ -16,8 +17,6 @@ from streamconv.model.classifiers import BIAS_KEY, Scored, label_count, scored_b
 from streamconv.model.family import Family
 from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
-
-SWIFT_ARGS = "args.json"
 
 
 def as_scores(

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from streamconv.checkpoints.checkpoint import CONFIG, Checkpoint, Tokenizer
 from streamconv.checkpoints.side_files.layout_files import VERL_SETTINGS, is_of_saves
 from streamconv.checkpoints.side_files.names import (
+    MODULES,
+    SWIFT_ARGS,
     TOKENIZER_CONFIG,
     WEIGHTS,
     companions_in,
@@ -50,7 +52,7 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         from streamconv.checkpoints.side_files import remote_code
 
         beside |= remote_code.named_in(beside, of_model[::-1], tokenizers[0].folder if tokenizers else None)
-    consulted += _other_weights(checkpoint)
+    consulted += _other_weights(checkpoint) + _telling(checkpoint)
     checkpoint = replace(checkpoint, beside=beside, tokenizers=tuple(tokenizers), consulted=consulted)
     checkpoint = replace(checkpoint, verl_settings=_verl_settings(checkpoint, job))
     if job.copy:
@@ -58,6 +60,12 @@ def with_side_files(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 
         return replace(checkpoint, copies=copies.matching(job.copy, checkpoint))
     return checkpoint
+
+
+def _telling(checkpoint: Checkpoint) -> tuple[File, ...]:
+    """The files that do not travel, and still say what the model is. A run has its own args, and reads no others."""
+    names = (MODULES,) if checkpoint.is_run else (MODULES, SWIFT_ARGS)
+    return tuple(folder.files[name] for folder in checkpoint.folders for name in names if name in folder.files)
 
 
 def _verl_settings(checkpoint: Checkpoint, job: Job) -> File | None:

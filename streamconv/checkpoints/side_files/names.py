@@ -5,6 +5,8 @@ from streamconv.strays import TEMPLATES
 
 TOKENIZER_CONFIG, FAST_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 GENERATION_CONFIG, ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
+MODULES = "modules.json"  # what sentence-transformers computes with after the model
+SWIFT_ARGS = "args.json"
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 TOKENIZER_PARTS = {
     *(TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json", "dict.txt"),

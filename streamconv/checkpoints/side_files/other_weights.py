@@ -8,12 +8,13 @@ from contextlib import suppress
 
 from streamconv.checkpoints.checkpoint import Checkpoint
 from streamconv.checkpoints.side_files import kinds
+from streamconv.checkpoints.side_files.names import MODULES
 from streamconv.containers.documents import read_json_list
 from streamconv.errors import RefusedError, some
 from streamconv.model.ledger import Ledger
 from streamconv.storage import File, side_by_side
 
-MODULES, PROMPTS = "modules.json", "config_sentence_transformers.json"
+PROMPTS = "config_sentence_transformers.json"
 MOST_LOOKS = 64  # into folders, or into the headers of files
 MOST_FLAGS = 20
 
