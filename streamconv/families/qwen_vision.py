@@ -50,6 +50,7 @@ def with_vision(text: Family, tokens: tuple[int, ...], mrope_section: tuple[int,
         inert=tuple(f"{vision_tower.SECTION}.{key}" for key in config_keys.INERT),
         base="model.language_model.",
         tower=_names,
+        tower_globs=("*visual.*",),
     )
 
 

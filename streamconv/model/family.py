@@ -35,6 +35,7 @@ class BridgeImport(Struct, frozen=True, kw_only=True):
     layer_keys: str = "stacked"  # layers that differ are separate in any case
     has_converter: bool = True  # without one, Bridge builds the model from its plain classes and has no import
     section_classes: Mapping[str, str] = {}  # the class of each field that is a config of transformers
+    inner_fields: tuple[str, ...] = ()  # those that its transformer's config has, and other builders' outer one
     with_experts: "BridgeImport | None" = None  # where it has other classes for a model with experts
 
     def or_with_experts(self, other: "BridgeImport") -> "BridgeImport":
@@ -67,6 +68,8 @@ class Changes(TypedDict, total=False):
     layers: str
     layer: Names
     tower: Callable[[Any], Names] | None
+    tower_globs: tuple[str, ...]
+    renames: Mapping[str, str]
     text_form: "Family | None"
     head: str
     classifiers: Mapping[Scored, str]
@@ -105,6 +108,10 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     layers: str
     layer: Names
     tower: Callable[[Any], Names] | None = None  # the whole names of an architecture's vision tower
+    tower_globs: tuple[str, ...] = ()  # these match all of its towers' names, and no others
+    renames: Mapping[
+        str, str
+    ] = {}  # other beginnings of names, each with the one that it is read as. The longest holds
     text_form: "Family | None" = None  # the family of the same model without its tower
     head: str = "lm_head"
     classifiers: Mapping[Scored, str] = {}  # its classes with scores in place of the head: the name of that module

@@ -133,7 +133,8 @@ def _require_offered(model: Model, target: Format) -> None:
         way_on = f" Give --to {' or '.join(kin)}." if kin else ""
         text_form = FAMILIES[kind].text_form if kind in FAMILIES else None
         if text_form and target.takes(text_form.model_type) and FORMATS[model.format].reader == "hf.reading":
-            way_on += " For its language model alone, leave the vision tower out with --drop '*visual.*'."
+            drops = " ".join(f"--drop '{glob}'" for glob in FAMILIES[kind].tower_globs)
+            way_on += f" For its language model alone, leave the vision tower out with {drops}."
         raise RefusedError(
             f"{target.name} is written for {', '.join(target.all_families())}, and not for {what}.{way_on}"
         )

@@ -259,6 +259,8 @@ _PREFIXES = _names(
     """,
     # Generation and reinforcement learning.
     "inference_ rl_ grpo_ langrl_",
+    # Whole configs, of which Megatron-Bridge reads only the keys that a tower's block has.
+    "text_config. vision_projector_config.",
 )
 INERT, INERT_PREFIXES = frozenset(_KEYS), tuple(_PREFIXES)
 # These do change the model. Megatron, `saved_args` or `run_config` copies each to another key, which is the one read.
