@@ -10,6 +10,8 @@ from streamconv.model.family import Family
 from streamconv.model.settings import Config, Derived, Key, Setting
 
 TEXT = "text_config."
+# For the families that were released with `language_model` before `model`: the names that transformers has in memory.
+LANGUAGE_MODEL_FIRST = {"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head."}
 
 
 class _Section(Mapping[str, Any]):
@@ -42,12 +44,12 @@ def in_section(setting: Setting) -> Setting:
     return Derived(name, read, write, tuple(TEXT + key for key in setting.keys))
 
 
-def around(text: Family) -> Family:
+def around(text: Family, tied: bool = False) -> Family:
     """The parent of a family that has `text` in that section. The outer config says whether the head is tied."""
     settings = {field: in_section(setting) for field, setting in text.settings.items()}
     return replace(
         text,
-        settings=settings | {"tied": Key("tie_word_embeddings", False)},
+        settings=settings | {"tied": Key("tie_word_embeddings", tied)},
         only=_prefixed({**config_keys.ONLY, **text.only}),
         inert=tuple(TEXT + key for key in (*config_keys.INERT, *text.inert, "tie_word_embeddings")),
         noted=_prefixed({**config_keys.NOTED, **text.noted}),

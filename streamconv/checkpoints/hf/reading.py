@@ -1,7 +1,8 @@
 """From tensors under Hugging Face names to a Model: by role, or as they are named."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec.structs import replace
@@ -43,8 +44,13 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
-    if family and config and needs_roles and _lacks_tower(family, config, job, ledger):
-        config, family = configs.without_tower(config, family, ledger)
+    if family and needs.tensors != "by name":
+        _rename(inventory, family.renames)
+    if family and config and needs_roles and _lacks_tower(family, job, ledger):
+        whole = family
+        config, family = configs.without_tower(config, whole, ledger)
+        if family is not whole:
+            _rename(inventory, {whole.base: family.base, f"{whole.head}.": f"{family.head}."})
     if config:
         scored = _for_stored_head(config, family, checkpoint, job, ledger) if family else config
         config = companions.with_label_names(scored, config, checkpoint, job, ledger)
@@ -88,13 +94,20 @@ def _refuse_peft(family: Family | None, needs: Needs, ledger: Ledger) -> None:
         ledger.refuse(problem)
 
 
-def _lacks_tower(family: Family, config: dict[str, Any], job: Job, ledger: Ledger) -> bool:
-    """Whether the source has none of its family's vision tower, as after --drop."""
-    if not (family.tower and family.text_form) or job.config_only or ledger.inventory.is_incomplete:
+def _rename(inventory: Inventory, beginnings: Mapping[str, str]) -> None:
+    """Gives each name another beginning. One that would then hide another tensor stays, and so finds no place."""
+    olds = tuple(sorted(beginnings, key=len, reverse=True))
+    for name in [name for name in inventory.unclaimed if name.startswith(olds)] if olds else ():
+        old = next(old for old in olds if name.startswith(old))
+        if (new := beginnings[old] + name.removeprefix(old)) not in inventory.unclaimed:
+            inventory.rename(name, new)
+
+
+def _lacks_tower(family: Family, job: Job, ledger: Ledger) -> bool:
+    """Whether the source has none of its family's towers, as after --drop."""
+    if not (family.tower_globs and family.text_form) or job.config_only or ledger.inventory.is_incomplete:
         return False
-    rules = family.tower(family.dialect.read(config, CONFIG)).values()
-    modules = tuple(rule if isinstance(rule, str) else rule.name for rule in rules)
-    return not any(name.startswith(modules) for name in ledger.inventory.unclaimed)
+    return not any(fnmatchcase(name, glob) for name in ledger.inventory.unclaimed for glob in family.tower_globs)
 
 
 def _for_stored_head(

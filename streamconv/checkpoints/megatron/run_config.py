@@ -38,6 +38,8 @@ PLAIN_MODELS = (
     r"|megatron\.bridge\.[\w.]+\.Qwen3VL(MoE)?ModelProvider"
     r"|megatron\.bridge\.models\.gemma\.gemma3_provider\.Gemma3ModelProvider"
     r"|megatron\.bridge\.models\.gemma\.gemma4_config\.Gemma4(Dense)?ModelConfig"
+    r"|megatron\.bridge\.models\.gemma_vl\.gemma3_vl_provider\.Gemma3VLModelProvider"
+    r"|megatron\.bridge\.models\.gemma_vl\.gemma4_vl_config\.Gemma4(Dense)?VLModelConfig"
 )
 PLAIN_BUILDERS = (
     r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"

@@ -59,19 +59,29 @@ def iteration_files(out: output.Output) -> list[OutputFile]:
     ]
 
 
+def _cut(tensor: Tensor, axis: int) -> Iterator[tuple[Shape, Tensor]]:
+    """Yields each part that is a chunk, after its offsets from `axis` on. A scalar has none."""
+    if not tensor.shape:
+        yield (), tensor
+        return
+    rest = (0,) * (len(tensor.shape) - axis - 1)
+    for start, part in dcp_writing.cut_rows(tensor, axis):
+        yield (start, *rest), part
+
+
 class _Prepared:
     """The weight and the optimizer's tensors under one DistKey, packed and cut into chunks once for all experts."""
 
     def __init__(self, key: DistKey, by_prefix: Mapping[str, Mapping[Role, Tensor]]) -> None:
         stored, axis = key.stored, 1 if key.stored.experts else 0
-        self.shape, self.rest = interned(key.shape), (0,) * (len(stored.shape) - 1)
+        self.shape = interned(key.shape)
         self.layer: Shape = (key.layer,) if key.layers else ()
         self.parts = [
             (prefix + spelling, start, part)
             for prefix, tensors in by_prefix.items()
             if stored.role in tensors
             for spelling in key.spellings
-            for start, part in dcp_writing.cut_rows(stored.pack(tensors), axis)
+            for start, part in _cut(stored.pack(tensors), axis)
         ]
         self.counts = ".".join(map(str, key.leading_axes or (1,)))
         self.extra_states = key.extra_states
@@ -79,7 +89,7 @@ class _Prepared:
     def chunks(self, expert: int | None) -> Iterator[Chunk]:
         index = self.layer if expert is None else (*self.layer, expert)
         for key, start, part in self.parts:
-            yield Chunk(key, self.shape, (*index, start, *self.rest), part if expert is None else part.select(expert))
+            yield Chunk(key, self.shape, (*index, *start), part if expert is None else part.select(expert))
 
     def objects(self, expert: int | None) -> dict[str, None]:
         index = ".".join(map(str, self.layer if expert is None else (*self.layer, expert))) or "0"

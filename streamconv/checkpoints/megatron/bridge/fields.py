@@ -29,7 +29,9 @@ OUTER = (
     *("transformer_layer_spec", "mtp_layer_spec", "extra_checkpoint_metadata"),
     *(hybrid.PATTERN, hybrid.STACK_SPEC, "mamba_chunk_size"),
     *(vision_tower.SECTION, *vision_tower.TOKENS, "bos_token_id", "eos_token_id"),
+    *("vision_soft_tokens_per_image", "scatter_embedding_sequence_parallel"),
 )
+SECTIONS = (vision_tower.SECTION, "audio_config", "text_config", "vision_projector_config")
 SPEC_FIELDS = ("transformer_layer_spec", hybrid.STACK_SPEC)
 NOT_IN_A_HYBRID = ("rope_scaling", "rope_scaling_factor")
 MODULE_OF_ACTIVATION = dict.fromkeys(("fast_gelu", "squared_relu"), "megatron.core.activations")
@@ -98,8 +100,8 @@ def with_fields(model: dict[str, Any], fields: Args) -> dict[str, Any]:
             value = _named(f"{MODULE_OF_ACTIVATION.get(value, 'torch.nn.functional')}.{value}")
         homes = [home for home in (outer, inner) if name in home] or [outer if name in OUTER else inner]
         for home in homes:
-            if name == vision_tower.SECTION:  # its class, and the keys that no setting holds, stay
-                value = {**home.get(name, {}), **value}
+            if name in SECTIONS and value:  # its class, and the keys that no setting holds, stay
+                value = {**(home.get(name) or {}), **value}
             home[name] = value
     return outer
 

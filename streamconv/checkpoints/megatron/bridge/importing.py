@@ -63,14 +63,17 @@ def run_config(model: Model, family: Family, facts: BridgeImport, job: Job) -> d
     model_id = {"hf_model_id": _for_transformers(origin)} if origin else {}
     section: dict[str, Any] = {"_target_": facts.config_class}
     if facts.builder:
-        section |= {"_builder_": facts.builder, "transformer": {"_target_": facts.transformer_class}}
+        inner = {"_target_": facts.transformer_class, **dict.fromkeys(facts.inner_fields)}
+        section |= {"_builder_": facts.builder, "transformer": inner}
         chosen: Args = OF_ANY_IMPORT | OF_A_BUILDER | {"extra_checkpoint_metadata": model_id or None}
     else:
         chosen = OF_ANY_IMPORT | OF_A_PROVIDER | model_id
     chosen |= OF_EXPERTS if arch.has_experts else {}
     chosen |= {"make_vocab_size_divisible_by": math.gcd(arch.vocab, 128)}
     chosen |= fields.of_model(arch) | fields.of_dtype(model.dtype) | dict(facts.fields)
-    chosen |= {field: {"_target_": name, **chosen[field]} for field, name in facts.section_classes.items()}
+    chosen |= {
+        field: {"_target_": name, **chosen[field]} for field, name in facts.section_classes.items() if chosen[field]
+    }
     if facts.layer_keys == "hybrid":
         chosen = {field: value for field, value in chosen.items() if field not in fields.NOT_IN_A_HYBRID}
     if arch.activation not in ("silu", "quick_gelu"):
