@@ -164,6 +164,12 @@ class DotProductAttention(Module):
             heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
             out = F.scaled_dot_product_attention(*heads_first, image[:, None] == image, scale=self.softmax_scale)
             return out.transpose(0, 1).flatten(1)
+        if attn_mask_type in ("no_mask", "arbitrary"):  # the model says what each token sees, as a bias or a mask
+            assert not self.window_size or self.window_size[0] < 0, "a window beside these has no stand-in"
+            seen = options["core_attention_bias"] if attn_mask_type == "no_mask" else ~attention_mask
+            heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+            out = F.scaled_dot_product_attention(*heads_first, seen, scale=self.softmax_scale, enable_gqa=True)
+            return out.permute(2, 0, 1, 3).flatten(2)
         assert attn_mask_type == "causal", f"a {attn_mask_type} mask has no stand-in"
         visible = torch.ones(len(query), len(key), dtype=torch.bool).tril()
         if self.window_size and self.window_size[0] >= 0:  # it counts the tokens before the current one
