@@ -151,7 +151,7 @@ GEMMA3 = GEMMA | {
     "rope_local_base_freq": 30.0,
 }
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 2.5}}
-# Bridge's import knows one size of image.
+# Bridge's import knows one size of image, whose 256 tokens must fit in the window.
 SIGLIP = {"hidden_size": 16, "intermediate_size": 28, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIGLIP |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
 GEMMA4 = GEMMA | {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
@@ -171,6 +171,8 @@ GEMMA4_VISION |= {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "poo
 GEMMA4_VISION |= {"position_embedding_size": 9}
 GEMMA4_AUDIO = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 14}
 GEMMA4_AUDIO |= {"subsampling_conv_channels": [8, 6], "conv_kernel_size": 3}
+MOONVIT = {"hidden_size": 16, "intermediate_size": 28, "num_hidden_layers": 1, "num_attention_heads": 2}
+MOONVIT |= {"patch_size": 2, "pos_emb_height": 3, "pos_emb_width": 3}
 
 
 def with_gemma4_towers(text, audio=None, **vision):
@@ -214,13 +216,27 @@ NEWER = {
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma3-vl": (
         "gemma3",
-        {"text_config": GEMMA3 | {"vocab_size": 106}, "vision_config": SIGLIP, "image_token_index": 101},
+        {
+            "text_config": GEMMA3 | {"vocab_size": 106, "sliding_window": 256},
+            "vision_config": SIGLIP,
+            "image_token_index": 101,
+        },
     ),
     "gemma4": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES),
     "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
     "gemma4-small": ("gemma4_text", GEMMA4_SMALL),
     "gemma4-vl-moe": ("gemma4", with_gemma4_towers(GEMMA4_MOE, standardize=True)),
     "gemma4-vl-small": ("gemma4", with_gemma4_towers(GEMMA4_SMALL, GEMMA4_AUDIO, use_clipped_linears=True)),
+    "kimi-vl": (
+        "kimi_k25",
+        {
+            "text_config": CONFIGS["kimi"][1] | {"vocab_size": 106},
+            "vision_config": MOONVIT,
+            "projection_hidden_size": 16,
+        }
+        | {"tie_word_embeddings": False}
+        | IMAGE_TOKENS,
+    ),
     "phi3": ("phi3", NO_HEAD_DIM | TOKENS | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
     "smollm3": ("smollm3", DENSE | TOKENS | {"no_rope_layer_interval": 2}),
     "seed-oss": ("seed_oss", DENSE),
@@ -234,6 +250,9 @@ NEWER = {
 # Megatron takes no MPT, and tests of Megatron walk CONFIGS.
 MPT = {"vocab_size": 101, "d_model": 40, "n_layers": 3, "n_heads": 4, "max_seq_len": 64}
 ALL_CONFIGS = CONFIGS | NEWER | {"mpt": ("mpt", MPT)}
+# Near 0, these would hide what comes before them.
+MEANS = {"layer_scalar": 1.0, "scale": 1.0, "per_expert_scale": 1.0, "std_scale": 1.0}
+MEANS |= {"input_min": -2.0, "output_min": -2.0, "input_max": 2.0, "output_max": 2.0}
 _scratch = tempfile.TemporaryDirectory(prefix="models")
 
 
@@ -270,13 +289,15 @@ def build(name, **changes):
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
             is_norm = tensor.ndim == 1 and key.endswith("weight")
-            tensor.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
+            tensor.normal_(1.0 if is_norm else MEANS.get(key.rpartition(".")[2], 0.0), 0.2, generator=generator)
     return model
 
 
 @functools.cache
 def tiny(name):
     build(name).save_pretrained(path := Path(_scratch.name, name))
+    if name == "gemma3-vl":  # the released models have the names that transformers 4 gave the tower
+        edit_weights(path, lambda tensors: {k.replace("tower.", "tower.vision_model."): t for k, t in tensors.items()})
     return reference(path)
 
 

@@ -57,6 +57,8 @@ IMPORTS = {
     "minimax_m2": ("minimax", SPARSE),
     "olmoe": ("olmoe", {"pp": 2, "ep": 2}),
     "gemma3_text": ("gemma3", DENSE),
+    "gemma3": ("gemma3-vl", DENSE),
+    "gemma4": ("gemma4-vl-moe", SPARSE),
     "gemma4_text": ("gemma4-moe", SPARSE),
 }
 # Bridge builds these from its plain classes, and has no import or export of them.
@@ -72,7 +74,8 @@ WITHOUT_CONVERTER = {
 MISSED_BY_BRIDGE = {"qwen2": {"window_size", "window_attn_skip_freq", "cp_comm_type"}}
 # Its import keeps a copy of transformers' text config, which nothing in it reads for these families.
 LEFT_OUT = {"qwen3_vl": {"hf_text_config"}, "qwen3_vl_moe": {"hf_text_config"}}
-ALWAYS_BF16 = {"gpt_oss", "gemma4_text"}
+LEFT_OUT |= {"gemma4": {"text_config"}}  # of which it reads three keys, and we write those
+ALWAYS_BF16 = {"gpt_oss", "gemma3", "gemma4_text"}
 _scratch = tempfile.TemporaryDirectory(prefix="bridge")
 
 
@@ -138,6 +141,7 @@ def test_bridge_builds_an_import_from_its_run_config_and_matches_transformers(fa
         ("gemma4", {"tp": 2}),
         ("gemma4", {"layer_keys": "separate"}),
         ("gemma4-small", {"tp": 2}),
+        ("gemma4-vl-small", {"tp": 2}),
         ("gemma4-moe", {"pp": 2, "first_stage_layers": 1, "layer_keys": "separate"}),
         ("gemma3", {"pp": 2, "vpp": 3}),
         ("nemotron", {"tp": 2, "pp": 2, "first_stage_layers": 1}),
