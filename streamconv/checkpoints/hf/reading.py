@@ -44,7 +44,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
-    if family and needs.tensors != "by name":
+    if family and needs_roles:
         _rename(inventory, family.renames)
     if family and config and needs_roles and _lacks_tower(family, job, ledger):
         whole = family
@@ -69,6 +69,8 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     if job.config_only:
         model = replace(model, architecture=arch, tensors=stand_ins(arch))
         return replace(model, tensors={}, carried=dict(model.named_tensors())) if needs.tensors == "by name" else model
+    if needs.tensors == "shown":  # only now, as a model that is not understood shows its names as they are
+        _rename(inventory, family.renames)
     named = naming.Naming(replace(model, architecture=arch), family, ledger)
     if needs.tensors == "by name":
         return copying.checked(named, ledger, carries_rest=not _set_takes_roles_away(given or {}, arch, family, job))
