@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 import yaml
 from msgspec.structs import replace
 from torch.distributed.checkpoint import FileSystemReader
@@ -17,6 +18,8 @@ from streamconv.blocks.scaled_moe import ScaledMoe
 from streamconv.blocks.siglip_tower import SiglipTower
 from streamconv.blocks.two_kind_attention import FullAttention, SlidingAttention
 from streamconv.blocks.vision_and_audio_towers import VisionAndAudioTowers
+from streamconv.families import FAMILIES
+from streamconv.model.ignoring import IgnoredSettings
 from tests.consumers.client import megatron_bridge, megatron_te_trainer
 from tests.eager import same_bits
 from tests.models import (
@@ -219,6 +222,13 @@ def test_a_run_is_refused_for_megatron_lm_and_for_a_projector_that_does_not_fit(
     document["model"]["vision_projector_config"]["image_size"] = 896
     path.write_text(yaml.safe_dump(document))
     assert "vision_projector_config.image_size" in refused(run, "--to", "hf")
+
+
+def test_the_audio_tower_has_every_key_and_default_of_its_config_class():
+    dialect, audio = FAMILIES["gemma4"].dialect, transformers.Gemma4AudioConfig().to_dict()
+    reading = dialect.account_for({"audio_config": audio}, "the config", IgnoredSettings())
+    assert reading.unknown == {}
+    assert reading.architecture == dialect.read({"audio_config": {}}, "the config")
 
 
 def in_memory(key):
