@@ -17,7 +17,7 @@ from streamconv.model.ignoring import IgnoredSettings
 from streamconv.model.settings import flattened
 from tests.checkpoints.test_families import ENTRIES
 from tests.consumers.client import ConsumerError, megatron_bridge, megatron_te_trainer
-from tests.models import ALL_CONFIGS, Reference, auto_class, build, contents, edit_config, logits_of, tiny
+from tests.models import ALL_CONFIGS, GEMMA4_AUDIO, Reference, auto_class, build, contents, edit_config, logits_of, tiny
 
 MODELS = {family: entry.models[0].name for family, entry in ENTRIES.items()}
 # These say what the file is, and transformers writes them itself.
@@ -58,6 +58,22 @@ OTHER_VALUES = {
     "clip_qkv": [0.5],
     "rope_parameters.mrope_section": [[2, 3, 3], [1, 2, 1]],
     "deepstack_visual_indexes": [[2]],
+    "hidden_activation": ["silu", "mish"],
+    "final_logit_softcapping": [2.0],
+    "attn_logit_softcapping": [0.5],
+    "use_bidirectional_attention": [True, "all", "vision", None],
+    "rope_parameters.full_attention": [
+        {"rope_type": kind, "rope_theta": 70.0} | more
+        for kind in ("default", "linear", "proportional")
+        for more in ({"factor": 2.0}, {"partial_rotary_factor": 0.75})
+    ],
+    "rope_parameters.sliding_attention": [
+        {"rope_type": "default", "rope_theta": 70.0},
+        {"rope_type": "linear", "rope_theta": 30.0, "factor": 2.0},
+    ],
+    "per_layer_config": [{n: {"head_dim": 12, "num_key_value_heads": 4} for n in "13"}],
+    "audio_config": [GEMMA4_AUDIO],
+    "merge_kernel_size": [[1, 1]],
 }
 # Those of a family whose layers are of other kinds than the usual two.
 LAYER_TYPES = {
@@ -67,10 +83,12 @@ LAYER_TYPES = {
 # What must change with a key, for transformers to build the model. An Ellipsis removes one that it derives.
 SLIDING = {"use_sliding_window": True, "sliding_window": 3}
 GOES_WITH = {
-    "num_hidden_layers": dict.fromkeys(("layer_types", "mlp_layer_types", "indexer_types", "no_rope_layers"), ...),
+    "num_hidden_layers": dict.fromkeys(("layer_types", "mlp_layer_types", "indexer_types", "no_rope_layers"), ...)
+    | {"per_layer_config": ...},
     "use_sliding_window": {"layer_types": ..., "sliding_window": 3},
     "max_window_layers": SLIDING | {"layer_types": ...},
-    "layer_types": SLIDING,
+    "layer_types": SLIDING | {"per_layer_config": ...},
+    "enable_moe_block": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
     "head_dim": {"rotary_dim": ...},
     "qk_rope_head_dim": {"head_dim": ..., "qk_head_dim": ...},
 }
@@ -89,13 +107,6 @@ REFUSED_AS = {
 # needs a KV head for each head.
 NEVER_BUILT = {"return_dict", "vision_config.rope_parameters.rope_type", "rope_parameters.partial_rotary_factor"}
 NEVER_BUILT_WITH_LATENTS = {"return_dict", "num_key_value_heads"}
-NEVER_BUILT_IN = {
-    "deepseek_v32": {"layer_types", "rope_parameters.partial_rotary_factor"},
-    "glm_moe_dsa": {"layer_types"},
-    "phi3": {
-        f"rope_parameters.{key}" for key in ("attention_factor", "beta_fast", "beta_slow", "truncate", "rope_type")
-    },
-}
 # Keys that transformers reads in a rope's section, and that its classes do not list.
 YARN_KEYS = {
     "attention_factor": 1.5,
@@ -104,10 +115,19 @@ YARN_KEYS = {
     "truncate": False,
     "partial_rotary_factor": 0.5,
 }
+NEVER_BUILT_IN = {
+    "gemma4": {f"vision_config.rope_parameters.{key}" for key in YARN_KEYS},  # its tower has one kind of rope
+    "deepseek_v32": {"layer_types", "rope_parameters.partial_rotary_factor"},
+    "glm_moe_dsa": {"layer_types"},
+    "phi3": {
+        f"rope_parameters.{key}" for key in ("attention_factor", "beta_fast", "beta_slow", "truncate", "rope_type")
+    },
+}
 
 
 def whole_config(config):
-    fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    own = vars(config)  # getattr refuses a key that differs between layers
+    fields = {f.name: own[f.name] if f.name in own else getattr(config, f.name) for f in dataclasses.fields(config)}
     whole = json.loads(json.dumps(fields | config.to_dict(), default=str))
     return whole | {name: whole_config(getattr(config, name)) for name in SECTIONS if getattr(config, name, None)}
 
@@ -128,6 +148,10 @@ def saved_config(family):
 def other_values(key, value):
     if key == "layer_types" and value and value[0] in LAYER_TYPES:
         return LAYER_TYPES[value[0]]
+    if key == "layer_types" and value and len(value) == 6:
+        return [["full_attention", "sliding_attention"] * 3]
+    if key in ("num_experts", "top_k_experts", "moe_intermediate_size") and value is None:
+        return [2]
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     if isinstance(value, bool):
@@ -156,6 +180,8 @@ def flips_in(config, second_names):
     """The same for one config or section. A second name of a key takes the first's place."""
     for key, value in flattened(config).items():
         section, _, name = key.rpartition(".")
+        if section in ("per_layer_config", "audio_config"):  # they are flipped whole
+            continue
         is_whole = key in ("rope_parameters", "attn_config", *SECTIONS)
         if key in NOT_FLIPPED or is_whole or section in ("id2label", "label2id", *SECTIONS):
             continue
@@ -254,7 +280,7 @@ def test_every_key_of_the_config_class_is_in_a_class(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", [family for family in MODELS if family != "kimi_k25"])  # only `hf` takes it whole
 def test_a_flipped_key_is_followed_or_refused_by_name(family, tmp_path):
     name, dialect = MODELS[family], FAMILIES[family].dialect
     usual = saved_model(saved_config(family)[0], name, tmp_path / "usual")
