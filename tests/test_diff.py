@@ -162,7 +162,7 @@ def test_pinned_args_are_compared(is_described, tmp_path):
 def test_no_pinned_arg_is_refused_or_overlooked(tmp_path):
     plain = with_args(tmp_path / "plain", "llama")
     for key, harmless in (pinned_args.ONLY | trainer_args.ONLY).items():
-        value = {bool: not harmless, int: 2, list: ["x"], dict: {"softmax_scale": 2}}.get(type(harmless), "M*M-")
+        value = {bool: not harmless, int: 2, list: ["x"], dict: {"softmax_scale": 2}}.get(type(harmless), "K*K-")
         found = streamconv.diff(plain, with_args(tmp_path / key, "llama", **{key: value}))
         assert found.settings and not found.tensors, key
 
@@ -189,30 +189,30 @@ def test_code_that_a_run_config_names_is_compared_with_its_arguments(tmp_path):
     assert streamconv.diff(tmp_path / "1", tmp_path / "2").settings == ("peft.alpha: 1 against 2",)
 
 
-def with_sinks(folder, value, **args):
+def with_added_tensor(folder, value, **args):
     """A run with a pinned arg that adds a tensor."""
-    run = with_args(folder, "llama", softmax_type="learnable", **args)
+    run = with_args(folder, "llama", moe_shortcut_connection=True, **args)
     state = torch.load(path := run / "release/mp_rank_00/model_optim_rng.pt", weights_only=False)
-    state["model"]["decoder.layers.0.self_attention.core_attention.softmax_offset"] = torch.full((4,), value)
+    state["model"]["decoder.layers.0.shortcut_norm.weight"] = torch.full((4,), value)
     torch.save(state, path)
     return run
 
 
 def test_runs_whose_pinned_arg_adds_tensors_are_compared_as_they_are_stored(tmp_path):
-    a = with_sinks(tmp_path / "a", 1.0)
-    found = streamconv.diff(a, with_sinks(tmp_path / "twin", 1.0, lr=0.5))
+    a = with_added_tensor(tmp_path / "a", 1.0)
+    found = streamconv.diff(a, with_added_tensor(tmp_path / "twin", 1.0, lr=0.5))
     assert found.same and found.compared and "as they are stored" in " ".join(found.notes)
-    found = streamconv.diff(a, with_sinks(tmp_path / "b", 2.0, rotary_base=7))
+    found = streamconv.diff(a, with_added_tensor(tmp_path / "b", 2.0, rotary_base=7))
     assert [tensor.largest for tensor in found.tensors] == [1.0] and "rotary_base" in found.settings[0]
     for other in with_args(tmp_path / "plain", "llama"), tiny("llama").path:
         found = streamconv.diff(other, a)
-        assert not found.same and found.settings == ("softmax_type: none against 'learnable'",)
+        assert not found.same and found.settings == ("moe_shortcut_connection: none against True",)
     assert "No tensors were compared" in " ".join(found.notes)
 
 
 def test_a_run_that_does_not_fit_its_args_is_refused_without_a_pinned_one(tmp_path):
     with pytest.raises(streamconv.RefusedError, match="Shapes disagree"):
-        streamconv.diff(with_args(tmp_path / "a", "llama", ffn_hidden_size=8), with_sinks(tmp_path / "b", 1.0))
+        streamconv.diff(with_args(tmp_path / "a", "llama", ffn_hidden_size=8), with_added_tensor(tmp_path / "b", 1.0))
 
 
 @pytest.mark.parametrize(
@@ -243,12 +243,13 @@ def test_what_is_not_read_of_two_runs_is_not_the_same(args, is_described, tmp_pa
 
 
 def test_runs_that_are_compared_as_stored_differ_by_their_configs_and_objects(tmp_path):
-    a, b = (with_sinks(tmp_path / name, 1.0, softmax_scale=0.5) for name in "ab")
+    a, b = (with_added_tensor(tmp_path / name, 1.0, softmax_scale=0.5) for name in "ab")
     for folder, epsilon in (a, 0.5), (b, 0.25):
         shutil.copy(tiny("llama").path / "config.json", folder)
         edit_config(folder, rms_norm_eps=epsilon)
     assert streamconv.diff(a, b).settings == ("rms_norm_eps: 0.5 against 0.25",)
     a, b = (
-        with_sinks(tmp_path / str(n), 1.0, softmax_scale=0.5, our_gains=argparse.Namespace(first=n)) for n in (1, 2)
+        with_added_tensor(tmp_path / str(n), 1.0, softmax_scale=0.5, our_gains=argparse.Namespace(first=n))
+        for n in (1, 2)
     )
     assert "our_gains" in streamconv.diff(a, b).settings[0]

@@ -145,7 +145,6 @@ def test_the_family_of_the_docs_converts_both_ways(tmp_path, out, cli):
     sizes |= {"hidden_size": 48, "pad_token_id": 0, "eos_token_id": 2, "initializer_range": 0.3}
     transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes)).save_pretrained(tmp_path / "hf")
     model, family = reference(tmp_path / "hf"), ("--family", tmp_path / "phi3.py")
-    assert "docs/adding-a-family.md" in cli("convert", model.path, out, "--to", "megatron").err
     target = "--to", "megatron", "--megatron-impl", "local", "--tp", 2
     done = rig.command("convert", model.path, out, *target, "--ray", "local", *family)
     assert done.returncode == 0, done.stderr

@@ -317,7 +317,7 @@ def test_too_many_tensors_and_too_large_a_pickle_are_refused(limit, what, source
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "mscale_all_dim": 0.7}}, "has no mscale"),
         ({"rope_interleaved": True}, "rope_interleaved is True"),
         ({"model_type": "gemma"}, "`--to hf` works without one"),
-        ({"model_type": "gpt_oss"}, "docs/adding-a-family.md"),
+        ({"model_type": "granite"}, "docs/adding-a-family.md"),
     ],
 )
 def test_a_config_that_cannot_be_trusted_is_refused(config, cause, source, refused):

@@ -1,4 +1,4 @@
-"""Latent attention in which an indexer chooses the tokens that each one attends to.
+"""Sparse attention: an indexer chooses the tokens that each one attends to.
 
 A layer may have no indexer, and take the choice of the last layer that has.
 """

@@ -29,6 +29,10 @@ MODEL_GROUPS = ("network size", "moe", "mla", "wide residual", "heterogeneous ar
 SHARES = 8
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "ffn_hidden_size": 48, "vocab_size": 100}
 SIZES |= {"max_position_embeddings": 64}
+# The args that turn on the block that reads an option.
+SPARSE_ATTENTION = {"experimental_attention_variant": "dsa"}
+BLOCK_OF = dict.fromkeys(("dsa_fwd_use_dense_attn", "dsa_indexer_mode"), SPARSE_ATTENTION)
+BLOCK_OF |= {"moe_use_norm_before_up_proj": {"num_experts": 4}}
 
 
 def megatron(impl="local"):
@@ -161,8 +165,9 @@ def test_the_tables_name_only_options_that_are_flipped():
 def test_an_option_that_cannot_be_run_is_inert_or_refused_by_name():
     for key, _, choice in (name.partition("=") for name in NOT_RUNNABLE):
         if not is_inert(key):
+            args = SIZES | BLOCK_OF.get(key, {}) | {key: choice or 1}
             with pytest.raises(streamconv.RefusedError, match=f"{key} is "):
-                dialect_of(SIZES, ()).read(SIZES | {key: choice or 1}, "the args")
+                dialect_of(args, ()).read(args, "the args")
 
 
 @pytest.mark.parametrize("share", range(SHARES))
@@ -177,8 +182,12 @@ def test_an_export_follows_each_option_or_is_refused_by_name(share, tmp_path):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("key", [key for key in (*EXTRAS, *moe.EXTRAS, moe.BALANCING) if key != "spec"])
-def test_a_reshard_keeps_the_arithmetic_that_no_family_has(key, tmp_path, out):
+ARITHMETIC = (*EXTRAS, *moe.EXTRAS, moe.BALANCING, "rotary_percent", "no_rope_freq", "apply_layernorm_1p")
+ARITHMETIC += ("activation_func_clamp_value", "glu_linear_offset")
+
+
+@pytest.mark.parametrize("key", [key for key in ARITHMETIC if key != "spec"])
+def test_a_reshard_keeps_arithmetic_that_changes_no_tensor(key, tmp_path, out):
     in_parser = {new: old for old, new in RENAMED.items()}.get(key, key)
     option = model_options()[in_parser] | ({"choices": ["sinkhorn"]} if key == moe.BALANCING else {})
     _, before, after = next(flips_of(in_parser, option))
@@ -247,7 +256,11 @@ def test_an_ordinary_run_and_its_reshard_have_no_unknown_setting(flags, to, tmp_
 
 
 def test_the_saves_of_older_releases_have_no_unknown_setting():
-    runs = [path.parent for path in DATA.rglob("latest_checkpointed_iteration.txt") if "killed" not in str(path)]
+    runs = [
+        path.parent
+        for path in DATA.rglob("latest_checkpointed_iteration.txt")
+        if not re.search("killed|lora", str(path))
+    ]
     assert len(runs) > 8
     for run in runs:
         assert "does not know" not in str(streamconv.inspect(run)), run

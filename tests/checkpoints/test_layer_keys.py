@@ -189,7 +189,7 @@ def test_keys_that_megatron_has_no_model_for_are_refused(name, options, cause, r
     assert cause in refused(tiny(name).path, "--to", DIST, "--layer-keys", *options.split())
 
 
-@pytest.mark.parametrize("pattern", ["*-M-*-*-", "*-*--**-", "*-*-*-*", "*-*E*-*-", "+-+-+-+-", "*-*-*-*-/*E", 7])
+@pytest.mark.parametrize("pattern", ["*-K-*-*-", "G-G--GG-", "+-+-+-+", "*-*E*-*-", "+-+-+-+-", "*-*-*-*-/*E", 7])
 def test_a_pattern_that_the_blocks_do_not_spell_is_refused_by_name(pattern, tmp_path, refused):
     source = with_args(tmp_path / "run", "llama", {"layer_keys": "hybrid"}, hybrid_layer_pattern=pattern)
     assert f"hybrid_layer_pattern is {pattern!r}" in refused(source, "--to", DIST)

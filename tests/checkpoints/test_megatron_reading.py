@@ -148,7 +148,7 @@ def test_a_reshard_needs_no_family_and_keeps_what_was_not_given(tmp_path, out):
     assert "decoder.layers.1.mlp.experts.local_experts.1.linear_fc1.weight" in state["model"]
     assert "decoder.layers.1.self_attention.linear_qkv.layer_norm_weight" in state["model"]
     assert "--rotary-percent 0.5\n" in (out / "megatron_flags.sh").read_text()
-    with pytest.raises(streamconv.RefusedError, match=r"No Hugging Face family fits.*rotary_percent=0.5"):
+    with pytest.raises(streamconv.RefusedError, match=r"No Hugging Face family fits.*partial_rotary_factor 0.5"):
         streamconv.plan(source, to="hf")
 
 

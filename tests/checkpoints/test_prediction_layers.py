@@ -9,7 +9,7 @@ import transformers
 import streamconv
 from tests.consumers.client import megatron_bridge, megatron_te_trainer
 from tests.eager import same_bits
-from tests.models import config_of, edit_weights, label, tiny, weights, world
+from tests.models import config_of, edit_weights, label, logits_of, tiny, weights, world
 from tests.sources import save_tokenizer
 
 QWEN = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
@@ -137,3 +137,12 @@ def test_the_layers_experts_may_be_fused_where_the_others_are_not(tmp_path, out)
     streamconv.convert(source, tmp_path / "run", to="megatron")
     streamconv.convert(tmp_path / "run", out, to="hf")
     assert same_bits(weights(out), expected)
+
+
+@pytest.mark.parametrize("layer_keys", ["separate", "hybrid"])
+def test_a_save_without_args_may_lack_the_layer_that_its_config_announces(layer_keys, tmp_path, out):
+    streamconv.convert(tiny("qwen3.5-moe").path, tmp_path / "run", to="megatron-dist", layer_keys=layer_keys)
+    torch.save({}, tmp_path / "run/release/common.pt")
+    streamconv.convert(tmp_path / "run", out, to="hf", hf_config=with_prediction("qwen3.5-moe", tmp_path / "base"))
+    assert config_of(out)["mtp_num_hidden_layers"] == 0
+    assert tiny("qwen3.5-moe").gap(logits_of(out, tiny("qwen3.5-moe").ids)) < 1e-5

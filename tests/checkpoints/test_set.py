@@ -182,7 +182,7 @@ def test_set_settles_a_disagreement_either_way(name, args, config, tmp_path, ref
     assert as_trained.gap(base.logits) > 1e-4
 
 
-@pytest.mark.parametrize("args", [{"rotary_percent": 0.5}, {"window_size": (3, 0)}, {"attention_output_gate": True}])
+@pytest.mark.parametrize("args", [{"rotary_percent": 0.5}, {"qk_l2_norm": True}, {"final_logit_softcapping": 3.0}])
 @pytest.mark.parametrize("has_config", [False, True])
 def test_an_arg_that_the_export_cannot_have_can_be_ignored(args, has_config, tmp_path, out, refused, cli):
     source = with_args(tmp_path / "run", "llama-biased", **args)
@@ -191,7 +191,7 @@ def test_an_arg_that_the_export_cannot_have_can_be_ignored(args, has_config, tmp
     ran = cli("convert", source, out, *job, *flags)
     assert ran.status == 0 and f"Ignored, as --ignore-setting says: {next(iter(args))}" in ran.out
     assert tiny("llama-biased").gap(logits_of(out, tiny("llama").ids)) < 1e-5
-    assert next(iter(args)) in str(streamconv.inspect(source)) or "window" in next(iter(args))
+    assert next(iter(args)) in str(streamconv.inspect(source)) or "rotary_percent" in args  # that is a setting
 
 
 def test_an_unknown_arg_is_refused_noted_or_kept(tmp_path, out, refused, cli):

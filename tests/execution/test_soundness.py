@@ -41,6 +41,7 @@ def test_a_window_that_the_storage_drops_is_caught_before_publishing(kind, to, t
 
 
 def test_a_dropped_window_is_caught_though_it_begins_and_ends_with_zeros(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("streamconv.plans.SMALLEST_TASK", 4 << 20)
     weight = torch.zeros(3 << 20)
     weight[1_500_000] = 1
     save_file({"sparse": weight}, source := tmp_path / "model.safetensors")

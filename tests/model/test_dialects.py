@@ -70,13 +70,11 @@ def test_a_config_key_that_changes_the_arithmetic_is_refused(model_type, key, va
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("hybrid_layer_pattern", "M*"),
-        ("experimental_attention_variant", "gdn"),
-        ("attention_output_gate", True),
-        ("softmax_type", "learnable"),
+        ("hybrid_layer_pattern", "K*"),
+        ("experimental_attention_variant", "kda"),
+        ("softmax_type", "off-by-one"),
         ("use_mup", True),
         ("mtp_use_repeated_layer", True),
-        ("moe_latent_size", 8),
         ("moe_mlp_glu_interleave_size", 2),
         ("softmax_scale", 0.3),
         ("final_logit_softcapping", 30.0),
@@ -91,22 +89,17 @@ def test_a_config_key_that_changes_the_arithmetic_is_refused(model_type, key, va
     ],
 )
 def test_an_arg_for_a_layer_that_no_block_knows_is_refused(key, value):
-    with pytest.raises(RefusedError, match=f"{key} is "):
+    with pytest.raises(RefusedError, match=f"{key} (is|cannot be) "):
         from_args(**{key: value})
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("apply_layernorm_1p", True),
-        ("rotary_percent", 0.5),
         ("rotary_interleaved", True),
-        ("no_rope_freq", 4),
         ("qk_l2_norm", True),
         ("attn_logit_softcapping", 30.0),
         ("activation_func_tanh_clamp_scale_linear", 2.0),
-        ("activation_func_clamp_value", 7.0),
-        ("glu_linear_offset", 1.0),
         ("moe_apply_probs_on_input", True),
         ("moe_router_load_balancing_type", "sinkhorn"),
         ("moe_router_load_balancing_type", ["sinkhorn"]),
@@ -184,8 +177,14 @@ def test_only_the_legacy_model_reads_the_other_gelus(release, is_legacy):
             ),
         ),
         ({"moe_router_force_load_balancing": True}, "extras", {}),
-        ({"no_rope_freq": [0, 1]}, "extras", {"no_rope_freq": 2}),
-        ({"no_rope_freq": [1, 0]}, "extras", {"no_rope_freq": [1, 0]}),
+        ({"no_rope_freq": 2}, "layers_without_rope", (1,)),
+        ({"no_rope_freq": [1, 0]}, "layers_without_rope", (0,)),
+        ({"apply_layernorm_1p": True}, "norm_plus_one", True),
+        ({"activation_func_clamp_value": 7}, "activation_limit", 7.0),
+        ({"glu_linear_offset": 1.0}, "up_offset", 1.0),
+        ({"attention_output_gate": True}, "attention_gate", True),
+        ({"softmax_type": "learnable"}, "sinks", True),
+        ({"experimental_attention_variant": "gated_delta_net", "linear_attention_freq": 2}, "delta_layers", (0,)),
         ({"num_experts": 4}, "top_k", 2),
         ({"num_experts": 4}, "expert_ffn", 48),
         ({"num_experts": 4}, "normalise_top_k", True),

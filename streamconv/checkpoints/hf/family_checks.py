@@ -18,7 +18,7 @@ def checked(families: list[Family], source: str) -> dict[str, Family]:
         for kind in family.blocks:
             if not (isinstance(kind, type) and issubclass(kind, Block)):
                 raise RefusedError(f"{source} has {kind!r:.80} in `blocks`. List the classes of the blocks there.")
-            if not hasattr(kind, "POSITION") or kind.TYPES.keys() - defaults(kind).keys() - {"ffn"}:
+            if not hasattr(kind, "POSITION") or {*kind.__struct_fields__} - {*defaults(kind), "ffn"}:
                 raise RefusedError(
                     f"{source} has the block {kind.__name__}. Give it a POSITION, and each setting a default."
                 )

@@ -52,6 +52,7 @@ class Stored(Struct, frozen=True):
     vocab_rows: int
     output_layer: score_heads.OutputLayer
     has_tower: bool
+    has_predictions: bool
 
 
 class _Configured(Struct, frozen=True):
@@ -85,7 +86,9 @@ def described(
     by_tensors = {"vocab_size": tokens.size} | score_heads.args_for(
         stored.output_layer, args, hf.architecture, job, ledger
     )
-    spelt = {where: opaque | _completed(given, hf.architecture, where) | by_tensors for where, given in spelt.items()}
+    spelt = {
+        where: opaque | _completed(given, hf.architecture, stored, where) | by_tensors for where, given in spelt.items()
+    }
     readings, unknown_args = _read_each(spelt, job, needs, ledger)
     fate = "A reshard keeps them in the checkpoint, and in no flags file." if needs.keeps_args else ""
     doubtful = configs.account_for_run(unknown_args, is_vouched_for, needs.translates_args, fate, ledger)
@@ -227,13 +230,15 @@ def _require_own_blocks(args: Args, checkpoint: Checkpoint, job: Job) -> None:
         )
 
 
-def _completed(args: Args, by_config: Architecture | None, where: str) -> Args:
+def _completed(args: Args, by_config: Architecture | None, stored: Stored, where: str) -> Args:
     """The args, completed by the config if they are too few to describe a model."""
     absent = [key for key in ESSENTIAL if args.get(key) is None]
     if not absent:
         return args
     if by_config is None:
         raise RefusedError(f"{where} lack {', '.join(absent)}. Give --hf-config with the model's folder.")
+    if not stored.has_predictions:  # trainers leave them out, whatever the config announces
+        by_config = by_config.having(prediction_layers=0)
     return dialect_for(by_config).write(by_config) | {key: value for key, value in args.items() if value is not None}
 
 

@@ -121,7 +121,7 @@ def _read_letters(args: Config, fields: Fields) -> str:
     pattern = str(args.get(PATTERN) or "")
     main, *predictions = pattern.split("/")
     if pattern and not (_are_single_blocks(main) and len(main) == fields.layers and _are_alike(predictions)):
-        raise ValueError(f"{PATTERN} is {pattern!r:.80}, whose layers streamconv has no blocks for")
+        raise ValueError(f"{PATTERN} is {args[PATTERN]!r:.80}, whose layers streamconv has no blocks for")
     return main
 
 

@@ -39,7 +39,9 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     if args and any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     output_layer = OutputLayer(saved.rows_of(names.HEAD), names.HEAD_BIAS in saved.names)
-    stored = Stored(saved.vocab_rows, output_layer, saved.has_tower)
+    stored = Stored(
+        saved.vocab_rows, output_layer, saved.has_tower, any(name.startswith("mtp.") for name in saved.names)
+    )
     found = described(args, opaque_args(saved.common), stored, checkpoint, job, needs, ledger)
     args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
     hybrid.require_same_layers(found.architecture, args)
