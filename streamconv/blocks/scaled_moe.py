@@ -3,7 +3,7 @@
 The router has a gain for its input, and one for each expert's weight. Megatron-Bridge holds the MLP as a shared expert.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from streamconv.blocks import scaled_mlp
 from streamconv.blocks.moe import Moe
@@ -17,7 +17,7 @@ from streamconv.blocks.post_norm_layer import (
 )
 from streamconv.blocks.two_kind_attention import first_shared_layer, plain_norm
 from streamconv.model.architecture import Architecture, Rope
-from streamconv.model.block import MegatronLayout
+from streamconv.model.block import Args, MegatronLayout
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Key
@@ -64,6 +64,10 @@ class ScaledMoe(Moe, frozen=True):
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
         return args.get(scaled_mlp.BUILDER) in BUILDERS
+
+    @classmethod
+    def args_for_layers(cls, has_block: Sequence[bool]) -> Args:
+        return {}  # no hybrid has this block, and the args that it would give are Moe's
 
     def parameters(self, arch: Architecture) -> Iterator[Parameter]:
         yield from super().parameters(arch)
