@@ -33,6 +33,10 @@ ONLY: dict[str, Any] = {
     # Arithmetic that Megatron's parser has no flag for, so that a flags file could not keep it.
     **dict.fromkeys(("softmax_scale", "final_logit_softcapping")),
     **dict.fromkeys(("enable_gpt_oss", "export_qk_l2_norm", "export_moe_apply_probs_on_input"), False),
+    # Gemma's. In a run that is not built with Megatron-Bridge's classes for it, other code must have read these.
+    **dict.fromkeys(("scale_embeddings_by_hidden_size", "attention_k_eq_v", "num_kv_shared_layers"), False),
+    **dict.fromkeys(("interleaved_attn_pattern", "sliding_window_rope_base", "full_attention_rope_base")),
+    **dict.fromkeys(("full_attention_rope_partial_factor", "global_rotary_percent")),
     # Only the legacy model reads this, so another checkpoint would take the flag and compute something else.
     "apply_residual_connection_post_layernorm": False,
     # The model is built from that file, whatever the other args say.
