@@ -7,6 +7,8 @@ import pytest
 from streamconv.cli.commands import execute
 from tests.consumers import environments
 
+CONSUMERS = {"megatron_core", "megatron_trainer", "megatron_te_trainer", "megatron_bridge", "cerebras", "flash_attn"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the tests that need no consumer and are not slow")
@@ -17,6 +19,14 @@ def pytest_configure(config):
     environments.is_quick = config.option.quick
     if config.option.quick:
         config.option.markexpr = "not slow"
+
+
+def pytest_collection_modifyitems(config, items):
+    """--quick would skip a test once it asks for a consumer. One that names it need not prepare for that."""
+    if config.option.quick:
+        for item in items:
+            if not CONSUMERS.isdisjoint(item.function.__code__.co_names):
+                item.add_marker(pytest.mark.skip("--quick leaves out real consumers."))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -161,7 +161,9 @@ def test_pinned_args_are_compared(is_described, tmp_path):
 
 def test_no_pinned_arg_is_refused_or_overlooked(tmp_path):
     plain = with_args(tmp_path / "plain", "llama")
-    for key, harmless in (pinned_args.ONLY | trainer_args.ONLY).items():
+    pinned = pinned_args.ONLY | trainer_args.ONLY
+    del pinned["mtp_use_repeated_layer"]  # it does nothing in a model with no layer to repeat
+    for key, harmless in pinned.items():
         value = {bool: not harmless, int: 2, list: ["x"], dict: {"softmax_scale": 2}}.get(type(harmless), "K*K-")
         found = streamconv.diff(plain, with_args(tmp_path / key, "llama", **{key: value}))
         assert found.settings and not found.tensors, key

@@ -9,6 +9,7 @@ from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Fields, Key, also_read_as
 
 LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "moe": "E", "mlp": "-"}
+LARGEST_FLOAT32 = 3.4e38
 
 
 def _letters(pattern_key: str, list_keys: tuple[str, ...], default: str) -> Derived:
@@ -30,7 +31,7 @@ def _read_mamba_heads(config: Config, fields: Fields) -> object:
     """The number of heads, in a model whose time steps are not clamped: Megatron's never are."""
     for key in "time_step_limit", "mamba_dt_limit":
         least, most = config.get(key) or (0, math.inf)
-        if least != 0 or most not in (math.inf, {"__float__": "Infinity"}):
+        if least != 0 or (most != {"__float__": "Infinity"} and most < LARGEST_FLOAT32):
             raise ValueError(f"{key} clamps the time steps, which streamconv cannot carry")
     return config.get("mamba_num_heads", 128)
 
@@ -69,10 +70,11 @@ NEMOTRON_H = Family(
         ),
         "prediction_layers": Key("num_nextn_predict_layers", 0),
         "prediction_letters": _letters("mtp_hybrid_override_pattern", ("mtp_layers_block_type",), "*E"),
-        **counts(hidden=4096, heads=32, head_dim=128, ffn=21504, vocab=131072, max_positions=4096),
+        **counts(hidden=4096, heads=32, ffn=21504, vocab=131072, max_positions=4096),
         **counts(expert_ffn=7688, top_k=2),
         **{field: GLM4_MOE.settings[field] for field in (*ROUTER, "router_top_groups", "attention_dropout")},
         "kv_heads": kv_heads(8),
+        "head_dim": also_read_as("attention_head_dim", Key("head_dim", 128)),
         "positions": "none",
         "norm_eps": Key("layer_norm_epsilon", 1e-5),
         "activation": Key("mlp_hidden_act", "relu2", choices=ACTIVATIONS),
@@ -103,7 +105,7 @@ NEMOTRON_H = Family(
         *("chunk_size", "mamba_chunk_size", "expand", "mamba_expand", "use_mamba_kernels", "num_logits_to_keep"),
         *("time_step_min", "time_step_max", "time_step_floor", "mamba_dt_min", "mamba_dt_max", "mamba_dt_init_floor"),
         *("time_step_rank", "rescale_prenorm_residual", "residual_in_fp32", "moe_shared_expert_overlap", "norm_eps"),
-        *("mamba_ssm_cache_dtype", "rope_theta", "partial_rotary_factor"),
+        *("mamba_ssm_cache_dtype", "rms_norm_eps", "rope_theta", "partial_rotary_factor"),
     ),
     base="backbone.",
     other_bases=("model.",),

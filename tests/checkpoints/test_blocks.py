@@ -197,3 +197,12 @@ def test_a_norm_that_changed_in_one_element_owes_nothing_to_the_kept_original(tm
     assert torch.equal(weights(out)[NORM], state["model"][IN_MEGATRON] + 1)
     streamconv.convert(tmp_path / "run", tmp_path / "wide", to="hf", dtype="fp32")
     assert torch.equal(weights(tmp_path / "wide")[NORM], state["model"][IN_MEGATRON].float() + 1)
+
+
+@pytest.mark.parametrize("most", [float("inf"), 1e308, {"__float__": "Infinity"}], ids=str)
+def test_nemotron_as_it_is_released_plans_with_no_flag(most, tmp_path):
+    keys = {"time_step_limit": [0.0, most], "head_dim": ..., "attention_head_dim": 6, "rms_norm_eps": 1e-5}
+    keys |= {"layers_block_type": ..., "hybrid_override_pattern": "M-M*EM", "auto_map": {"AutoModel": "modeling.Model"}}
+    source = tiny("nemotron").copy(tmp_path / "source", **keys)
+    (source / "modeling.py").write_text("")
+    assert streamconv.plan(source, to="megatron").layout["layer_keys"] == "hybrid"

@@ -72,7 +72,7 @@ def test_without_the_family_its_checkpoint_is_refused_by_name(tmp_path, refused)
     state = torch.load(path := next(tmp_path.glob("ranks/release/*/*.pt")), weights_only=False)
     del state["args"].streamconv_blocks  # as Megatron saves it
     torch.save(state, path)
-    assert "softmax_type is 'learnable'" in refused(tmp_path / "ranks", "--to", "megatron", "--tp", 2)
+    assert "no family for the model_type" in refused(tmp_path / "ranks", "--to", "hf")
 
 
 def test_a_format_that_has_no_word_for_the_block_refuses_it(tmp_path, refused):

@@ -5,6 +5,6 @@ from tests.consumers.megatron_cpu import te_package
 
 te_package.install()
 
-from tests.consumers.megatron_cpu.trainer import launch, loaded_tensors, logits, predicted, save_random, train  # noqa: E402
+from tests.consumers.megatron_cpu.trainer import accepts, launch, loaded_tensors, logits, predicted, save_random, train  # noqa: E402
 
-__all__ = ["launch", "loaded_tensors", "logits", "predicted", "save_random", "train"]
+__all__ = ["accepts", "launch", "loaded_tensors", "logits", "predicted", "save_random", "train"]

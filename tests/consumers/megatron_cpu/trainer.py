@@ -81,20 +81,26 @@ def predicted(checkpoint, ids):
     return ranks.run(1, on_rank)[0]
 
 
+def accepts(checkpoint, world=1, more=""):
+    """Validates the flags file with Megatron's own defaults."""
+
+    def validate():
+        _validate(checkpoint, f"{RUN} {more}", True)
+
+    ranks.run(world, validate)
+
+
 def launch(checkpoint, world, more=""):
     """Validates the flags file with Megatron's own defaults, and builds its model with as few changed as a CPU allows.
 
     Only Transformer Engine's stand-in gets this far, since Megatron's defaults ask for its kernels.
     """
 
-    def validate():
-        _validate(checkpoint, f"{RUN} {more}", True)
-
     def build():
         with mock.patch.object(sys.modules[__name__], "ON_A_CPU", TO_BUILD_ON_A_CPU):
             _start(checkpoint, more)
 
-    ranks.run(world, validate)
+    accepts(checkpoint, world, more)
     ranks.run(world, build)
 
 
