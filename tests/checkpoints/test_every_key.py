@@ -194,6 +194,8 @@ def flips_in(config, second_names):
                 {section: config[section] | {name: v}} if section else {key: v} for v in other_values(key, value)
             ]
             more = {k: v for k, v in GOES_WITH.get(key, {}).items() if k in config or "sliding_window" in config}
+            if key == "layer_types" and "query_pre_attn_scalar" in config:  # Gemma 3's images must fit in its window
+                del more["sliding_window"]
             if key == "num_attention_heads" and "kv_lora_rank" in config:
                 changes = [change | {"num_key_value_heads": change[key]} for change in changes]
             if key in TWICE or name in TWICE:  # transformers 5 keeps it in the section too
