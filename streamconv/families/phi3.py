@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.families.mistral import MISTRAL
-from streamconv.families.spellings import counts, head_count, rope, windows
+from streamconv.families.spellings import counts, head_count, rope, vocab_without_padding_token, windows
 from streamconv.model.family import BridgeImport
 from streamconv.model.settings import Config, Fields, Key
 
@@ -25,7 +25,8 @@ PHI3 = MISTRAL.variant(
     since=(0, 2),
     bridge=BridgeImport(has_converter=False),
     settings={
-        **counts(hidden=3072, ffn=8192, vocab=32064, max_positions=4096),
+        **counts(hidden=3072, ffn=8192, max_positions=4096),
+        "vocab": vocab_without_padding_token(32064),
         "kv_heads": Key("num_key_value_heads", head_count),
         "norm_eps": Key("rms_norm_eps", 1e-5),
         "rope": replace(ROPE, read=_read_rope),

@@ -1,7 +1,7 @@
 """SmolLM3: Llama with no rope in every fourth layer."""
 
 from streamconv.families.llama import LLAMA
-from streamconv.families.spellings import counts, kv_heads, rope, windows
+from streamconv.families.spellings import counts, kv_heads, rope, vocab_without_padding_token, windows
 from streamconv.model.family import BridgeImport
 from streamconv.model.settings import Config, Derived, Key
 
@@ -19,7 +19,8 @@ SMOLLM3 = LLAMA.variant(
     since=(0, 2),
     bridge=BridgeImport(has_converter=False),
     settings={
-        **counts(layers=36, hidden=2048, heads=16, vocab=128256, max_positions=32768),
+        **counts(layers=36, hidden=2048, heads=16, max_positions=32768),
+        "vocab": vocab_without_padding_token(128256),
         "kv_heads": kv_heads(4),
         "tied": Key("tie_word_embeddings", True),
         "rope": rope(2_000_000),

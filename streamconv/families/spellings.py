@@ -57,6 +57,12 @@ def counts(**defaults: int) -> Settings:
     return {field: Key(USUAL_KEYS[field], default) for field, default in defaults.items()}
 
 
+def vocab_without_padding_token(default: int) -> Derived:
+    """The vocabulary of a family whose default padding token lies beyond a smaller one, which then would not load."""
+    key = Key("vocab_size", default)
+    return Derived(key.name, key.read, lambda size, arch: {key.name: size, "pad_token_id": None})
+
+
 def first_dense_layers(default: int) -> Derived:
     """The layers with experts: all after the first few."""
     return Derived(
