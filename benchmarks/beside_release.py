@@ -27,14 +27,16 @@ class Pairs:
     def __init__(self, bench, trees, count):
         self.bench, self.trees, self.count = bench, trees, count
 
-    def compare(self, title, argv, before=lambda: None, env=None, huge_pages=True):
-        """Prints one row. Its ratios are medians over the pairs."""
+    def compare(self, title, argv, before=lambda: None, env=None, huge_pages=True, program="streamconv"):
+        """Prints one row. Its ratios are medians over the pairs. Another program prints its own seconds first."""
         timings = {tree: [] for tree in self.trees}
-        command = [sys.executable, "-P", "-m", "streamconv", *argv]
+        command = [sys.executable, "-P", "-m", program, *argv]
         for pair in range(self.count):
             for tree in self.trees if pair % 2 else reversed(self.trees):
                 before()
-                timings[tree].append(m.timed(command, (env or {}) | {"PYTHONPATH": str(tree)}, huge_pages))
+                timing = m.timed(command, (env or {}) | {"PYTHONPATH": f"{tree}:{ROOT}"}, huge_pages)
+                is_own = program == "streamconv"
+                timings[tree].append(timing if is_own else replace(timing, wall=float(timing.out.split()[0])))
         both = list(zip(*timings.values(), strict=True))
         seconds = [statistics.median(timing.wall for timing in side) for side in timings.values()]
         wall = statistics.median(now.wall / then.wall for then, now in both)
@@ -59,6 +61,13 @@ class Pairs:
         for title, options in FORMS.items():
             self.row(replace(GROUPS["disk"][0], title=f"Llama to {title}, on disk", job=options))
 
+    def from_python(self):
+        source, out = self.bench.source(LLAMA, 4 * GB), self.bench.tmpfs / "out"
+        for title, ray in ("on threads", "off"), ("on Ray, with its start-up", "local"):
+            argv = "engine", source, out, ray
+            self.compare(f"From Python {title}", argv, lambda: m.remove(out), program="benchmarks.interfaces")
+        m.remove(out)
+
     def on_minio(self):
         step, folder = module("interfaces"), self.bench.disk / "minio"
         with serving(folder) as env:
@@ -74,7 +83,9 @@ def main():
     usual = [name for name in GROUPS if name not in ("large", "gpu")]
     parser = argparse.ArgumentParser("python -m benchmarks.beside_release", description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("groups", nargs="*", default=usual, help=f"{', '.join(usual)}; if named: forms, minio, large")
+    parser.add_argument(
+        "groups", nargs="*", default=usual, help=f"{', '.join(usual)}; if named: forms, python, minio, large"
+    )
     parser.add_argument("--only", default="", help="only the jobs whose title this regular expression finds")
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
@@ -92,6 +103,8 @@ def main():
         for group in options.groups:
             if group == "forms":
                 pairs.on_disk()
+            elif group == "python":
+                pairs.from_python()
             elif group == "minio":
                 pairs.on_minio()
             else:
