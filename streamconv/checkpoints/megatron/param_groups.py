@@ -15,13 +15,16 @@ class Treatment(NamedTuple):
 
     is_decoupled: bool
     wd_mult: float
+    is_indexer: bool = False
 
 
 def members(groups: Sequence[Group], parameters: Sequence[Parameter], args: Args) -> list[list[Parameter]]:
     """Returns the parameters of each group, in the model's order. Raises ValueError if their numbers do not fit."""
     waiting = defaultdict(list)
+    are_indexers_apart = any(_of_group(group).is_indexer for group in groups)  # in older releases they are not
     for parameter in parameters:
-        waiting[_of_parameter(parameter, args)].append(parameter)
+        is_indexer = are_indexers_apart and ".indexer." in parameter.name
+        waiting[_of_parameter(parameter, args)._replace(is_indexer=is_indexer)].append(parameter)
     found = [waiting.pop(_of_group(group), []) for group in groups]
     for group, held in zip(groups, found, strict=True):
         if len(held) != len(group["params"]):
@@ -59,7 +62,7 @@ def _is_decoupled(group: Group) -> bool:
 
 
 def _of_group(group: Group) -> Treatment:
-    return Treatment(_is_decoupled(group), group.get("wd_mult", 1))
+    return Treatment(_is_decoupled(group), group.get("wd_mult", 1), bool(group.get("is_dsa_indexer")))
 
 
 def _of_parameter(parameter: Parameter, args: Args) -> Treatment:
