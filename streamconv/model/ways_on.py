@@ -30,7 +30,9 @@ def flags_for(dialect: Dialect, arch: Architecture, field: str, other: Architect
     with suppress(RefusedError):
         without = dialect.read({key: value for key, value in written.items() if key not in keys}, "")
         if field not in without.differences(wanted):
-            return " ".join(f"--ignore-setting {key}" for key in keys if written.get(key) not in (None, False))
+            given = [key for key in keys if written.get(key) is not None]
+            switched_on = [key for key in given if written[key] != 0]
+            return " ".join(f"--ignore-setting {key}" for key in switched_on or given)
     return ""
 
 
