@@ -55,10 +55,15 @@ def resolve(config: dict[str, Any] | None, job: Job, needs: Needs, ledger: Ledge
     if method is None:
         return config
     block = config[KEY].get("weight_block_size") if config and method == "fp8" and KEY in config else None
+    if block and any(
+        name.endswith(".weight") and name.removesuffix("weight") + "scale" in unclaimed for name in unclaimed
+    ):
+        method, block = "fp8 with a `.scale` for each weight, and perhaps fp4 experts, as DeepSeek-V4 has it", None
     if not block:
         if job.dtype or is_plain_needed:
             raise RefusedError(
-                f"The source is quantised ({method}), and streamconv dequantises only block-scaled fp8. "
+                f"The source is quantised ({method}), and streamconv dequantises only block-scaled fp8 "
+                f"with {SCALE} tensors. "
                 "Give `--to hf` without --dtype to copy it, or dequantise it with the tool that made it."
             )
         return config
