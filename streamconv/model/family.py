@@ -62,6 +62,7 @@ class Changes(TypedDict, total=False):
     tower: Callable[[Any], Names] | None
     text_form: "Family | None"
     head: str
+    other_heads: tuple[str, ...]
     classifiers: Mapping[Scored, str]
     has_score_bias_key: bool
     other_modules: tuple[Names, ...]
@@ -69,6 +70,7 @@ class Changes(TypedDict, total=False):
     prediction_prefix: Callable[[int, str], str] | None
     copies: Mapping[str, str]
     stale: tuple[str, ...]
+    is_copied_unchecked: bool
     complete_config: Completion
     caveat: Callable[[Any], str]
 
@@ -98,6 +100,7 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     tower: Callable[[Any], Names] | None = None  # the whole names of an architecture's vision tower
     text_form: "Family | None" = None  # the family of the same model without its tower
     head: str = "lm_head"
+    other_heads: tuple[str, ...] = ()  # other names of the head that are read
     classifiers: Mapping[Scored, str] = {}  # its classes with scores in place of the head: the name of that module
     has_score_bias_key: bool = False  # whether the config can take the bias from its scores for each token
     other_modules: tuple[Names, ...] = ()  # other forms that are read, each where the checkpoint has its names
@@ -106,6 +109,8 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     prediction_prefix: Callable[[int, str], str] | None = None
     copies: Mapping[str, str] = {}  # modules that each prediction layer stores again
     stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
+    # Its tensors go by more names than it has forms. So `hf` to `hf` compares them with the config only under --set.
+    is_copied_unchecked: bool = False
     complete_config: Completion = lambda config, names: config
     caveat: Callable[[Any], str] = lambda arch: ""  # what its users must know of an output
     ancestors: tuple[str, ...] = ()

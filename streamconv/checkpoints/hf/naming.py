@@ -23,6 +23,9 @@ class Naming:
     def __init__(self, model: Model, family: Family, ledger: Ledger) -> None:
         self.family, self.inventory = family, ledger.inventory
         names = self.inventory.unclaimed
+        for other in family.other_heads:
+            if f"{other}.weight" in names and f"{family.head}.weight" not in names:
+                self.inventory.rename(f"{other}.weight", f"{family.head}.weight")
         bases = sorted((family.base, *family.other_bases), key=len, reverse=True)
         self.base = next(
             (base for base in bases if any(name.startswith(base) for name in names)), "" if names else family.base

@@ -53,6 +53,8 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
     if not (family and config):
         return copying.unchecked(model, ledger)
+    if family.is_copied_unchecked and needs.tensors == "by name" and not (job.set or job.config_only):
+        return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
     reading = None if needs_roles else _matching_reading(completed, given or {}, family, job, needs, ledger)
     if not (needs_roles or reading):
