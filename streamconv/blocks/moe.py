@@ -170,7 +170,9 @@ class Moe(Block, frozen=True):
         return extras if fields.experts else {}
 
     def launch_args(self, arch: Architecture, args: Args) -> Args:
+        is_flex = args.get("moe_token_dispatcher_type") == "flex"
         return {
+            "moe_flex_dispatcher_backend": args.get("moe_flex_dispatcher_backend") if is_flex else None,
             "moe_token_dispatcher_type": args.get("moe_token_dispatcher_type") or "alltoall",
             "moe_router_dtype": args.get("moe_router_dtype", "fp32" if self.router_bias else None),
             "sequence_parallel": args["tensor_model_parallel_size"] > 1 and args["transformer_impl"] != "local",
