@@ -117,6 +117,13 @@ def poison(chunks):
                 tensor.fill_(math.nan)
 
 
+def causal_mask(config, length):
+    """Compressed attention is always causal, and rejects a mask."""
+    if getattr(config, "experimental_attention_variant", None) == "dsv4_hybrid":
+        return None
+    return torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+
+
 def forward(chunks, ids, **images):
     """Runs every stage in turn. Ranks of the last get logits, as [batch, sequence, padded vocabulary]."""
     from megatron.core import parallel_state as mpu
@@ -124,12 +131,13 @@ def forward(chunks, ids, **images):
     ids = torch.from_numpy(ids)
     batch, length = ids.shape
     positions = torch.arange(length).expand(batch, length)
-    mask = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    mask = causal_mask(chunks[0].config, length)
     for chunk in chunks:
         chunk.eval()
         if not chunk.pre_process:
             shares = chunk.config.tensor_model_parallel_size if chunk.config.sequence_parallel else 1
-            hidden = torch.empty(length // shares, batch, chunk.config.hidden_size)
+            streams = chunk.config.mhc_num_residual_streams if getattr(chunk.config, "enable_mhc_connections", 0) else 1
+            hidden = torch.empty(length // shares, batch, streams * chunk.config.hidden_size)
             dist.recv(hidden, mpu.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor([hidden])
         chunk.mtp_process = False  # prediction layers only add to the loss

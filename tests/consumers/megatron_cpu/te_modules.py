@@ -1,4 +1,4 @@
-"""Transformer Engine's six modules in plain torch. Their gradients are right only without TP.
+"""Transformer Engine's modules in plain torch. Their gradients are right only without TP.
 
 They stand in below Megatron's own wrappers, so layer specs, module names, TP splits and checkpoint keys are all
 Megatron's. Taken on trust from Transformer Engine: the parameter names inside a module,
@@ -39,6 +39,20 @@ def normalise(x, weight, bias, eps, zero_centered_gamma):
     if bias is None:
         return F.rms_norm(x, gain.shape, gain, eps)
     return F.layer_norm(x, gain.shape, gain, bias, eps)
+
+
+class BatchedLinear(Module):
+    """A linear for each group of the input's last axis but one."""
+
+    save_original_input = False
+
+    def __init__(self, batch_size, in_features, out_features, dtype=None, **_):
+        super().__init__()
+        self.batch_size, self.in_features = batch_size, in_features
+        self.add_parameter("weight", (batch_size, out_features, in_features), dtype)
+
+    def forward(self, x):
+        return torch.einsum("...gi,goi->...go", x, self.weight.view(self.batch_size, -1, self.in_features))
 
 
 class RMSNorm(Module):

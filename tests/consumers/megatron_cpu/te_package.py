@@ -1,8 +1,9 @@
-"""A `transformer_engine` package for Megatron to import: six modules compute, and any other name fails when used."""
+"""A `transformer_engine` package for Megatron to import: a few modules compute, and any other name fails when used."""
 
 import contextlib
 import importlib
 import importlib.machinery
+import os
 import sys
 import types
 
@@ -68,5 +69,8 @@ def install():
     for name in "Linear", "LayerNormLinear", "GroupedLinear", "RMSNorm", "LayerNorm", "DotProductAttention":
         setattr(te.pytorch, name, getattr(te_modules, name))
     te.pytorch.fp8.FP8GlobalStateManager.is_fp8_enabled = lambda: False
+    # Older releases lack it, and Megatron then has a plain parameter in its place.
+    te.pytorch.ops.BatchedLinear = te_modules.BatchedLinear if os.environ.get("TE_HAS_BATCHED_LINEAR") else None
+    te.pytorch.quantization.FP8GlobalStateManager.with_high_precision_init_val = lambda: False
     te.pytorch.attention._SplitAlongDim.apply = lambda x, dim, sizes: x.split(sizes, dim)
     te.pytorch.cpu_offload.get_cpu_offload_context = lambda *a, **k: (contextlib.nullcontext(), None)

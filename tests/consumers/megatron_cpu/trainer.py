@@ -74,7 +74,7 @@ def predicted(checkpoint, ids):
         _load_strictly(checkpoint, [chunk])
         outputs, tokens = [], torch.from_numpy(ids)
         chunk.mtp.layers[0].final_layernorm.register_forward_hook(lambda module, inputs, out: outputs.append(out))
-        mask = torch.ones(1, 1, ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
+        mask = shims.causal_mask(chunk.config, ids.shape[1])
         chunk.eval()(tokens, torch.arange(ids.shape[1]).expand(ids.shape), mask, labels=tokens)
         return outputs[0].transpose(0, 1).numpy()
 
@@ -304,7 +304,8 @@ def _forward_step(samples, model):
         total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
         return total, count, {"lm loss": torch.stack([total.detach().clone(), count])}
 
-    mask = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    has_mask = global_vars.get_args().create_attention_mask_in_dataloader
+    mask = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1) if has_mask else None
     return model(ids[:, :-1], torch.arange(length)[None], mask, labels=ids[:, 1:].contiguous()), reduce
 
 
@@ -312,7 +313,8 @@ def _step(chunks, optimizer, scheduler):
     """A batch depends only on the number of samples consumed."""
     state, run = global_vars.get_train_state(), global_vars.get_run_config()
     size, generator = run.train.global_batch_size, torch.Generator().manual_seed(state.consumed_train_samples)
-    batch = torch.randint(run.tokenizer.vocab_size, (size, 1, 33), generator=generator)
+    length = global_vars.get_args().seq_length
+    batch = torch.randint(run.tokenizer.vocab_size, (size, 1, length + 1), generator=generator)
     mine = batch[mpu.get_data_parallel_rank() :: mpu.get_data_parallel_world_size()]
     samples = [RerunDataIterator(iter(mine)) for _ in chunks]
     lr = max(group["lr"] for group in optimizer.param_groups)
