@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from streamconv.model import yarn
 from streamconv.model.architecture import Architecture, Rope, SizeOrZero, linear
-from streamconv.model.block import Args, Block, MegatronLayout, Position, fused_norm
+from streamconv.model.block import VARIANT, Args, Block, MegatronLayout, Position, fused_norm
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import COLUMNS, ROWS, Rule
 from streamconv.model.settings import Config, Derived, Fields, Key
 
 SWITCH = "multi_latent_attention"
+COMPRESSED = "dsv4_hybrid"  # this variant of attention needs the switch too, and is another block
 PLAIN_QUERIES = "streamconv_plain_queries"
 YARN_ARGS = yarn.MEGATRON_ARGS | {name: name for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
 ROPE_ARGS = ("rotary_base", "rotary_percent", "rope_type", *YARN_ARGS.values())
@@ -146,7 +147,7 @@ class LatentAttention(Block, frozen=True):
 
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
-        return bool(args.get(SWITCH))
+        return bool(args.get(SWITCH)) and args.get(VARIANT) != COMPRESSED
 
     def bridge_fields(self, arch: Architecture) -> Args:
         """Bridge spells the plain rope as YaRN at factor 1."""

@@ -44,6 +44,7 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     vocab: Size
     max_positions: Size
     tied: bool = False
+    streams: Annotated[int, Meta(ge=0, le=1024)] = 0  # if not 0, the residual is this many, with hyper-connections
 
     norm: Literal["rms", "layer", "layer_without_bias", "layer_without_parameters"] = "rms"
     norm_eps: float = 1e-5

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from streamconv.blocks import compressed_attention, hyper_connections
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import MOST_LAYERS, Architecture
 from streamconv.model.block import HALVES, VARIANT, Args, shipped_kinds
@@ -52,9 +53,21 @@ def obstacles(arch: Architecture) -> list[str]:
     return found
 
 
+def why_needed(arch: Architecture) -> str:
+    """Why GPTModel cannot build the model, or "" if it can."""
+    if arch.layer_letters:
+        return "Each layer of this model is a single block, as only a HybridModel has it."
+    return "Only a HybridModel has the learned mix that ends this model's hyper-connections." if arch.streams else ""
+
+
 def require_same_layers(arch: Architecture, args: Args) -> None:
     """Refuses a run whose pattern has other blocks than the model that its other args describe."""
     saved = args.get(SAVED_PATTERN)
+    if args.get(hyper_connections.SWITCH) and arch.streams and not saved:
+        raise RefusedError(
+            f"The run has {hyper_connections.SWITCH} and no {PATTERN}. streamconv knows hyper-connections only as "
+            "HybridModel builds them. Keep this checkpoint in Megatron, which reshards torch_dist as it loads."
+        )
     letters = str(saved).replace("|", "")
     if not arch.prediction_layers:  # a job may leave them behind
         letters = letters.partition("/")[0]
@@ -111,7 +124,7 @@ def _of_whole_layers(args: Args, layers: list[str]) -> Args:
 
 def _for_layers(args: Args, layers: list[str]) -> Args:
     """The args that give each layer the blocks with its letters. A run's own variant of attention stays."""
-    changes: Args = {"num_layers": len(layers)}
+    changes: Args = {"num_layers": len(layers)} | compressed_attention.args_for_letters([each[0] for each in layers])
     for kind in shipped_kinds():
         changes |= kind.args_for_layers([kind.LETTER in tuple(letters) for letters in layers])
     return changes | {VARIANT: args[VARIANT]} if args.get(VARIANT) else changes

@@ -12,7 +12,7 @@ _KEYS = _names(
     # Parallel sizes and the split into stages. They place the tensors, and the layout reads those that matter.
     """
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split attention_cp_layout batch_parallel_size
-    context_parallel_size cp_comm_type data_parallel_size decoder_first_pipeline_num_layers
+    context_parallel_size cp_comm_type cp_partition_mode data_parallel_size decoder_first_pipeline_num_layers
     decoder_last_pipeline_num_layers dynamic_context_parallel encoder_pipeline_model_parallel_size
     encoder_tensor_model_parallel_size expert_gtp_weight_remat_size expert_model_parallel_size
     expert_tensor_parallel_num_weight_shards expert_tensor_parallel_size first_pipeline_num_layers
@@ -215,30 +215,28 @@ _KEYS = _names(
     """,
     # Kernels, precision and losses of linear and sparse attention, and the args of variants that are refused.
     """
-    csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size dsa_indexer_k_norm_fp32
+    dsa_indexer_k_norm_fp32
     dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization
     dsa_indexer_qk_proj_use_quantization dsa_indexer_rotate_activation dsa_indexer_use_sparse_loss
     dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization dsa_kernel_backend
     dsa_reset_indexer_on_load experimental_attention_variant_loss_scale_func gdn_conv_pad_alignment
     gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion linear_cp_layout linear_cp_mode
-    output_projection_groups output_projection_lora_rank
     """,
     # Read only with use_mup.
     "mup_attn_scale_power mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult mup_width_mult",
-    # Read only with enable_mhc_connections or enable_hyper_connections.
+    # Kernels, precision and first weights of hyper-connections. Only enable_hyper_connections reads the last.
     """
-    mhc_fused_backend mhc_init_gating_factor mhc_keep_mappings_in_fp32 mhc_learned_output_contract
-    mhc_norm_eps_inside_sqrt mhc_num_residual_streams mhc_recompute_attn_cuda_graph_split mhc_recompute_layer_num
-    mhc_sinkhorn_iterations num_residual_streams use_fused_mhc
+    mhc_fused_backend mhc_init_gating_factor mhc_keep_mappings_in_fp32 mhc_recompute_attn_cuda_graph_split
+    mhc_recompute_layer_num use_fused_mhc num_residual_streams
     """,
     # Read only with wide_residual_num_streams.
     """
     wide_residual_learned_retention wide_residual_retention_init wide_residual_retention_max_forget
     wide_residual_streamwise_sigmoid_init_scale
     """,
-    # Read only with moe_shortcut_connection or moe_num_hash_layers.
+    # Read only with moe_shortcut_connection.
     """
-    hash_moe_vocab_size moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
+    moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
     """,
     # Read only where moe_router_load_balancing_type is quantile_balancing.
     "moe_router_qb_num_bins moe_router_quantile_balancing_ema moe_router_quantile_balancing_estimation_scope",

@@ -23,7 +23,7 @@ def chosen(job: Job, arch: Architecture, source: Layout | None, notes: list[str]
     layout = replace(kept, **given)
     if "etp" not in given and kept.etp == kept.tp:
         layout = replace(layout, etp=1 if arch.has_experts and arch.mlp_bias else layout.tp)
-    if arch.layer_letters and "layer_keys" not in given:
+    if hybrid.why_needed(arch) and "layer_keys" not in given:
         layout = replace(layout, layer_keys="hybrid")
     if layout.layer_keys == "stacked" and "layer_keys" not in given and not has_like_layers(arch):
         layout = replace(layout, layer_keys="separate")
@@ -41,7 +41,7 @@ def chosen(job: Job, arch: Architecture, source: Layout | None, notes: list[str]
     if arch.norm_plus_one and not problems:
         problems += needs_transformer_engine("norms whose gain is 1 + w", layout)
     if problems:
-        raise RefusedError(*problems)
+        raise RefusedError(*dict.fromkeys(problems))
     return layout
 
 
@@ -113,8 +113,8 @@ def _staged_by_text(layout: Layout, text: str, arch: Architecture, given: dict[s
 
 
 def _key_problems(layout: Layout, kept: Layout, arch: Architecture) -> list[str]:
-    if arch.layer_letters and not layout.is_hybrid:
-        return ["Each layer of this model is a single block, as only a HybridModel has it. Give --layer-keys hybrid."]
+    if (reason := hybrid.why_needed(arch)) and not layout.is_hybrid:
+        return [f"{reason} Give --layer-keys hybrid."]
     problems = []
     if layout.layer_keys == "stacked" and not has_like_layers(arch):
         problems.append("--layer-keys stacked needs layers that are all alike, and these differ. Give separate.")
@@ -133,8 +133,9 @@ def _key_problems(layout: Layout, kept: Layout, arch: Architecture) -> list[str]
             f"Megatron's HybridModel cannot build {obstacle}. Give --layer-keys separate."
             for obstacle in hybrid.obstacles(arch)
         ]
+        otherwise = "" if reason else ", or --layer-keys separate"
         problems += [
-            f"Megatron's HybridModel has only {flag(name)} {only}. Give that, or --layer-keys separate."
+            f"Megatron's HybridModel has only {flag(name)} {only}. Give that{otherwise}."
             for name, only in (("megatron_impl", "te"), ("experts", "grouped"))
             if getattr(layout, name) != only
         ][:1]

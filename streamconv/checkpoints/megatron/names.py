@@ -5,11 +5,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.blocks.attention import QKV
+from streamconv.blocks.hyper_connections import INNER, AttentionConnection, LastMix
 from streamconv.checkpoints.megatron.layer_keys import HYBRID_FINAL_NORM
 from streamconv.checkpoints.megatron.layout import Layout
 from streamconv.errors import RefusedError
 from streamconv.model.architecture import Architecture
-from streamconv.model.block import HALVES, MegatronRule, Position, shipped_kinds
+from streamconv.model.block import HALVES, Block, MegatronRule, Position, shipped_kinds
 from streamconv.model.roles import Role
 from streamconv.model.rules import COLUMNS, EXPERT, ROWS, Rule, StoredTensor, bind
 
@@ -36,22 +37,31 @@ class Named(NamedTuple):
 
 
 def core(arch: Architecture, layout: Layout) -> list[Named]:
-    rules = {type(block): [_renamed(rule, layout) for rule in block.megatron(arch, layout)] for block in arch.used}
+    rules = {type(block): _rules(block, arch, layout) for block in arch.used}
     parameters = {type(block): list(block.parameters(arch)) for block in arch.used}
+    numbers = {(layer, block.POSITION): number for number, (layer, block) in enumerate(arch.blocks)}
     found = []
     for number, (layer, block) in enumerate(arch.blocks):
-        own = rules[type(block)]
+        own, position, earlier = rules[type(block)], block.POSITION, 0
+        if isinstance(block, AttentionConnection):  # it is in the layer of the block that it wraps, after that
+            position, number = block.AROUND, numbers[layer, block.AROUND]
+            earlier = len(rules[type(arch.blocks[number][1])])
+        elif isinstance(block, LastMix):  # the decoder's own parameters come before those of its layers
+            number = -1
         roles = {Role(p.module, p.param, layer): p for p in parameters[type(block)]}
         first = next((n for n, rule in enumerate(own) if EXPERT in rule.name), 0)
         for stored in bind(own, arch, "Megatron", roles):
-            found.append(Named(stored, block.POSITION, number, own.index(stored.rule), first))
+            found.append(Named(stored, position, number, earlier + own.index(stored.rule), first))
     if own_blocks(arch):
         _require_sound([named.stored for named in found])
     return found
 
 
-def _renamed(rule: Rule, layout: Layout) -> Rule:
-    return replace(rule, name=HYBRID_FINAL_NORM) if layout.is_hybrid and rule.name == FINAL_NORM else rule
+def _rules(block: Block, arch: Architecture, layout: Layout) -> list[Rule]:
+    rules = block.megatron(arch, layout)
+    if arch.streams and block.POSITION in HALVES:
+        return [replace(rule, name=INNER + rule.name) for rule in rules]
+    return [replace(r, name=HYBRID_FINAL_NORM) if layout.is_hybrid and r.name == FINAL_NORM else r for r in rules]
 
 
 def own_blocks(arch: Architecture) -> list[str]:

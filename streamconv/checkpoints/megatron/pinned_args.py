@@ -28,8 +28,8 @@ ONLY: dict[str, Any] = {
     **dict.fromkeys(("experimental_attention_variant", "linear_attention_type")),
     **dict.fromkeys(("wide_residual", "wide_residual_num_streams")),
     **dict.fromkeys(("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")),
-    **dict.fromkeys(("enable_mhc_connections", "enable_hyper_connections"), False),
-    **dict.fromkeys(("use_mup", "mtp_use_repeated_layer", "moe_num_hash_layers", "moe_shortcut_connection"), False),
+    "enable_hyper_connections": False,
+    **dict.fromkeys(("use_mup", "mtp_use_repeated_layer", "moe_shortcut_connection"), False),
     # Arithmetic that Megatron's parser has no flag for, so that a flags file could not keep it.
     **dict.fromkeys(("softmax_scale", "final_logit_softcapping")),
     **dict.fromkeys(("enable_gpt_oss", "export_qk_l2_norm", "export_moe_apply_probs_on_input"), False),
