@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from streamconv.blocks.moe_by_token import HashedMoe
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.roles import EMBEDDING, HEAD, Role
@@ -31,6 +32,8 @@ def with_vocab_rows(model: Model, rows: int, ledger: Ledger) -> Model:
 def with_extra_tokens(model: Model, count: int, ledger: Ledger) -> Model:
     """Adds `count` tokens with random rows, which follow the last token, over the padding if there is any."""
     vocab = model.arch.vocab
+    if model.arch.block(HashedMoe).hash_layers:
+        ledger.refuse("--extra-vocab adds tokens that this model's table of experts has no rows for. Leave it out.")
 
     def extend(role: Role, tensor: Tensor) -> Tensor:
         rows, width = tensor.shape

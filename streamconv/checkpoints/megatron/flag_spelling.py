@@ -16,10 +16,11 @@ SWITCHED_OFF = {
     "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
+    "create_attention_mask_in_dataloader": "--no-create-attention-mask-in-dataloader",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 # These lists are one word, and others several.
-PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq")
+PATTERNS = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq", "csa_compress_ratios")
 
 
 def as_flag(key: str, value: Any) -> str:

@@ -175,9 +175,10 @@ class RankFiles:
                 f"The stages in {self.checkpoint.url} hold {sum(counts)} layers, and num_layers is {layers}."
             )
         every = [name for (rank, _), model in self.models.items() if rank.tp == rank.ep == 0 for name in model]
+        is_te = self.is_legacy or layout.is_hybrid or any(".layer_norm_" in name for name in every)
         return replace(
             saved_layout.with_stage_layers(layout, tuple(counts), args, arch),
-            megatron_impl="te" if any(".layer_norm_" in name for name in every) or self.is_legacy else "local",
+            megatron_impl="te" if is_te else "local",
             experts="sequential" if any(".local_experts." in name for name in every) else "grouped",
         )
 

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from streamconv.blocks.latent_attention import LatentAttention
+from streamconv.blocks.latent_attention import SWITCH
+from streamconv.blocks.moe import BALANCING
 from streamconv.blocks.sparse_attention import SparseAttention
 from streamconv.checkpoints.megatron.hybrid import STACK_SPEC
 from streamconv.checkpoints.megatron.saved_args import OBJECT, is_plain, with_new_names
@@ -34,13 +35,13 @@ PLAIN_MODELS = (
     r"megatron\.[\w.]+\.((Bridge)?GPT(MLA)?ModelConfig|(GPT|MLA|(Code)?Llama(2|3|31|32)?|Mistral(Small3)?"
     r"|Qwen(2|25|3|3MoE)|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)(Model)?Provider\w*)"
     r"|megatron\.training\.models\.hybrid\.HybridModelConfig"
-    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|Qwen35VL|GLM5)ModelConfig"
-    r"|megatron\.bridge\.[\w.]+\.Qwen3VL(MoE)?ModelProvider"
+    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid(MLA)?|Qwen35Hybrid|Qwen35VL|GLM5|DeepSeekV4)ModelConfig"
+    r"|megatron\.bridge\.[\w.]+\.(Qwen3VL(MoE)?|DeepSeekV4Hybrid)ModelProvider"
 )
 PLAIN_BUILDERS = (
     r"megatron\.(training\.models\.gpt|bridge\.models\.gpt\.gpt_builder)\.GPTModelBuilder"
     r"|megatron\.training\.models\.hybrid\.HybridModelBuilder"
-    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid|Qwen35Hybrid|Qwen35VL|GLM5)ModelBuilder"
+    r"|megatron\.bridge\.[\w.]+\.(BridgeHybrid|Qwen35Hybrid|Qwen35VL|GLM5|DeepSeekV4)ModelBuilder"
 )
 # The functions that give Megatron's plain layers. DeepSeek's only leave out the query norm of a model that has none.
 PLAIN_SPECS = (
@@ -94,6 +95,8 @@ def as_args(document: dict[str, Any]) -> Args:
         "untie_embeddings_and_output_weights": not is_tied,
         "group_query_attention": args.get("num_query_groups") is not None,
     }
+    if args.get(BALANCING) == "noaux_tc":  # Megatron has no such kind, and so does nothing for it
+        args[BALANCING] = "none"
     if str(model.get("_builder_")).endswith(".GLM5ModelBuilder"):  # it counts GPTModel's layers, in a hybrid
         args |= SparseAttention.recounted(args, is_for_hybrid=True)
     return with_new_names(args | _vocabulary(document, model))
@@ -120,7 +123,7 @@ def _require_described(file: File, target: object, model: Args) -> None:
             f"settings say. {way_on}"
         )
     # Before release 0.4, Megatron-Bridge sets YaRN's numbers as attributes, which it does not save.
-    is_yarn = model.get("position_embedding_type") == "yarn" and not LatentAttention.is_in_args(model)
+    is_yarn = model.get("position_embedding_type") == "yarn" and not model.get(SWITCH)
     if is_yarn and model.get(YARN_FACTOR) is None and str(target).startswith("megatron.bridge."):
         raise RefusedError(f"{file.url} says that the model has YaRN, and lacks its {YARN_FACTOR}. {way_on}")
 
@@ -169,7 +172,7 @@ def _with_activation(args: Args) -> Args:
 
 def _with_yarn(args: Args) -> Args:
     """The args with one set of YaRN's numbers: LatentAttention reads the plain names, and Attention `yarn_*`."""
-    if LatentAttention.is_in_args(args):
+    if args.get(SWITCH):
         return {key: value for key, value in args.items() if not key.startswith("yarn_")}
     args = {
         key: value for key, value in args.items() if key not in ("rotary_scaling_factor", "mscale", "mscale_all_dim")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from streamconv.blocks import delta_net, vision_tower
+from streamconv.blocks import compressed_attention, delta_net, vision_tower
 from streamconv.blocks.latent_attention import PLAIN_QUERIES
 from streamconv.blocks.moe import LAYER_FREQ, Moe
 from streamconv.checkpoints.megatron import hybrid
@@ -69,7 +69,10 @@ def _of_hybrid(layout: Layout, arch: Architecture) -> Args:
     if arch.layer_letters:
         return fields | {LAYER_FREQ: 1}
     counted = hybrid.as_hybrid_args(dialect_for(arch).write(arch), arch, layout.stage_layers)
-    fields |= {key: counted[key] for key in (*hybrid.BY_LAYER, delta_net.FREQ) if counted.get(key)}
+    by_layer = *hybrid.BY_LAYER, delta_net.FREQ, compressed_attention.RATIOS
+    fields |= {key: counted[key] for key in by_layer if counted.get(key)}
+    if arch.streams:  # Bridge's import has no stages. With some, a plain config would need a second layout
+        return fields | {LAYER_FREQ: 1, "is_hybrid_model": layout.pp > 1}
     return fields | {LAYER_FREQ: [int(letter == Moe.LETTER) for letter in letters]}
 
 
