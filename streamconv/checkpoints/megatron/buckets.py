@@ -21,6 +21,7 @@ class Parameter(NamedTuple):
     order: tuple[int, ...]
     is_expert: bool
     is_shared: bool
+    is_fp32: bool
 
 
 def bucket_sizes(parameters: Sequence[Parameter], limit: int | None) -> list[int]:

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
 from streamconv.blocks import prediction
-from streamconv.checkpoints.megatron import buckets, model_space, names, param_groups
+from streamconv.checkpoints.megatron import buckets, grouped_output, model_space, names, param_groups
 from streamconv.checkpoints.megatron.buckets import Parameter
 from streamconv.checkpoints.megatron.dist_keys import DistKey
 from streamconv.checkpoints.megatron.dist_reading import DistFiles
@@ -21,7 +21,7 @@ from streamconv.model.architecture import Architecture
 from streamconv.model.block import Args, Position
 from streamconv.model.roles import EMBEDDING, Role
 from streamconv.model.rules import StoredTensor
-from streamconv.tensors import Tensor
+from streamconv.tensors import DType, Tensor
 
 MASTER, PLAIN_MASTER, MOMENTS = "param", "fp32_param", ("exp_avg", "exp_avg_sq")
 BUCKET_KEY = re.compile(
@@ -49,13 +49,13 @@ def sharding_type(common: dict[str, Any]) -> Any:
     return next((holder[key] for key, holder in holders.items() if isinstance(holder, dict) and key in holder), None)
 
 
-def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
+def of_rank_files(saved: RankFiles, args: Args, weights: Mapping[Role, Tensor]) -> tuple[States, list[Any]]:
     """Reads the optimizer's tensors from rank files, and each optimizer's small state.
 
     Raises ValueError, or a lookup error, if the state does not fit.
     """
     placement, local = saved.placement, defaultdict[str, Any](dict)
-    expected = _parameters(placement)
+    expected = _parameters(placement, weights)
     for rank in saved.layout.ranks():
         parts = chained(saved.state(rank)["optimizer"])
         by_key = {(p.model, p.name): p for p in expected[rank]}
@@ -66,6 +66,8 @@ def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
             for name in model
             if (key, name) in by_key
         ]
+        if grouped_output.is_listed_as_module(in_order):
+            in_order = grouped_output.as_module(in_order)
         flat = saved.checkpoint.files.get(f"{saved.layout.folder(rank)}/{DISTRIBUTED_OPTIMIZER}")
         buffers = torch_save.load(flat) if flat else None
         buffers = [buffers] if isinstance(buffers, dict) else buffers
@@ -81,7 +83,7 @@ def of_rank_files(saved: RankFiles, args: Args) -> tuple[States, list[Any]]:
 
 
 def of_dist_files(
-    saved: DistFiles, arch: Architecture, layout: Layout, only_masters: bool = False
+    saved: DistFiles, arch: Architecture, layout: Layout, weights: Mapping[Role, Tensor], only_masters: bool = False
 ) -> tuple[States, list[Any]]:
     index, parts = saved.index, chained(saved.common["optimizer"])
     unwanted = MOMENTS if only_masters else ()
@@ -107,44 +109,58 @@ def of_dist_files(
         return states, parts
     if not layout.stage_layers:
         raise ValueError("the args do not say which layers each stage had")
-    placement, local = Placement(arch.having(vocab=saved.vocab_rows), layout), defaultdict[str, Any](dict)
+    placement = Placement(arch.having(vocab=saved.vocab_rows), layout)
+    states = grouped_output.in_either_order(
+        lambda is_module: _of_buckets(saved, placement, weights, unwanted, is_module), weights, MASTER
+    )
+    small = []
+    for number, part in enumerate(parts):  # every rank saved the same groups and loss scaler
+        holder = re.compile(rf"(chained_{number}\.)?optimizer\.distributed\.\w+\.(optimizer|grad_scaler)/.*")
+        objects = {found[2]: key for key in sorted(index.objects, reverse=True) if (found := holder.fullmatch(key))}
+        small.append(part | {name: index.load(key)[0] for name, key in objects.items()})
+    return states, small
+
+
+def _of_buckets(
+    saved: DistFiles, placement: Placement, weights: Mapping[Role, Tensor], unwanted: Sequence[str], is_module: bool
+) -> States:
+    """The state in a torch_dist save's flat buffers. For `is_module`, see `grouped_output`."""
+    index, parts, layout = saved.index, chained(saved.common["optimizer"]), placement.layout
+    local = defaultdict[str, Any](dict)
     keys: dict[tuple[int, int], dict[str, dict[int, dict[int, str]]]] = defaultdict(dict)
     for key in index.shapes:
         if (found := BUCKET_KEY.fullmatch(key)) and found[5] not in unwanted:
             number, group, buffer, bucket = (int(value or 0) for value in found.groups()[:4])
             keys[number, group].setdefault(found[5], {}).setdefault(buffer, {})[bucket] = key
-    for rank, parameters in _parameters(placement).items():
+    for rank, parameters in _parameters(placement, weights).items():
         parameters = [p for p in parameters if not names.is_second_name(p.name, layout)]
         parameters.sort(key=lambda p: (len(p.model), p.model, p.order))
+        parameters = grouped_output.as_module(parameters) if is_module else parameters
         groups = rank.pp * layout.tp + rank.tp, (rank.pp * layout.ep + rank.ep) * layout.etp + rank.tp % layout.etp
         for number, group in enumerate(groups[: len(parts)]):
-            stages = _by_virtual_stage([p for p in parameters if len(parts) == 1 or p.is_expert == (number > 0)])
+            stages = _by_buffer([p for p in parameters if len(parts) == 1 or p.is_expert == (number > 0)])
             for kind, buffers in keys.pop((number, group), {}).items():  # EP ranks share the dense one
                 for mine, (_, held) in zip(stages, sorted(buffers.items()), strict=True):
                     for parameter, tensor in buckets.unpack(mine, [index.tensor(held[n]) for n in sorted(held)]):
                         local[kind][rank, parameter.model, parameter.name] = tensor
     if keys:
         raise ValueError("it has buckets of ranks that the args do not account for")
-    small = []
-    for number, part in enumerate(parts):  # every rank saved the same groups and loss scaler
-        holder = re.compile(rf"(chained_{number}\.)?optimizer\.distributed\.\w+\.(optimizer|grad_scaler)/.*")
-        objects = {found[2]: key for key in sorted(index.objects, reverse=True) if (found := holder.fullmatch(key))}
-        small.append(part | {name: index.load(key)[0] for name, key in objects.items()})
-    return _gathered(placement, local), small
+    return _gathered(placement, local)
 
 
-def _parameters(placement: Placement) -> dict[Rank, list[Parameter]]:
+def _parameters(placement: Placement, weights: Mapping[Role, Tensor]) -> dict[Rank, list[Parameter]]:
     arch, found = placement.arch, defaultdict(list)
     shares = placement.layout.pp > 1 and bool(arch.tied or arch.prediction_layers)
     for named in placement.named:
         stored = named.stored
         if arch.parameters[stored.role].is_trained:
             shape, is_shared = placement.part_shape(stored), shares and stored.role == EMBEDDING
+            is_fp32 = weights[stored.role].dtype is DType.F32
             for expert, keys in enumerate(placement.keys(named)):
                 for key in keys:
                     order = _creation_order(named, key.name, expert, placement.layout)
                     found[key.rank].append(
-                        Parameter(key.model, key.name, shape, order, bool(stored.experts), is_shared)
+                        Parameter(key.model, key.name, shape, order, bool(stored.experts), is_shared, is_fp32)
                     )
     return found
 
@@ -167,11 +183,11 @@ def _creation_order(named: Named, name: str, expert: int, layout: Layout) -> tup
     return *within, named.rule, expert, 0, is_bias
 
 
-def _by_virtual_stage(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
-    """Groups the parameters by buffer: there is one for each virtual stage."""
+def _by_buffer(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
+    """Groups the parameters by buffer: there is one for each virtual stage, and another for any that stay fp32."""
     stages = defaultdict(list)
     for parameter in parameters:
-        stages[parameter.model].append(parameter)
+        stages[parameter.model, parameter.is_fp32].append(parameter)
     return list(stages.values())
 
 
@@ -188,7 +204,7 @@ def _coalesced(
         if args.get("ddp_num_buckets"):
             limit = sum(prod(p.shape) for p in all_on_rank) // args["ddp_num_buckets"]
     buffers = [saved[key] for key in sorted(key for key in saved if type(key) is int)]
-    for mine, by_dtype in zip(_by_virtual_stage(parameters), buffers, strict=True):
+    for mine, by_dtype in zip(_by_buffer(parameters), buffers, strict=True):
         edges = list(
             accumulate(buckets.bucket_sizes(mine, limit if mine[0].model in ("model", "model0") else None), initial=0)
         )
@@ -210,10 +226,11 @@ def _plain(
         raise ValueError(f"{DISTRIBUTED_OPTIMIZER} is missing beside it")
     groups = inner["param_groups"]
     for number, (group, members) in enumerate(zip(groups, param_groups.members(groups, parameters, args), strict=True)):
-        for position, (parameter, index) in enumerate(zip(members, group["params"], strict=True)):
+        masters = iter(saved["fp32_from_fp16_params"][number]) if "fp32_from_fp16_params" in saved else None
+        for parameter, index in zip(members, group["params"], strict=True):
             state = {kind: value for kind, value in inner["state"][index].items() if kind != "step"}
-            if "fp32_from_fp16_params" in saved:
-                state[PLAIN_MASTER] = saved["fp32_from_fp16_params"][number][position]
+            if masters and not parameter.is_fp32:  # one in fp32 is its own master
+                state[PLAIN_MASTER] = next(masters, None)
             for kind, tensor in state.items():
                 if tensor.shape != parameter.shape:
                     raise ValueError(f"the {kind} of {parameter.name} has another shape than the weight")

@@ -65,9 +65,9 @@ def read(
     _require_known(saved, arch, layout, args, weights, job)
     try:
         if isinstance(saved, DistFiles):
-            states, parts = optimizer.of_dist_files(saved, arch, layout)
+            states, parts = optimizer.of_dist_files(saved, arch, layout, weights)
         else:
-            states, parts = optimizer.of_rank_files(saved, args)
+            states, parts = optimizer.of_rank_files(saved, args, weights)
         progress = _progress(parts, saved.common, is_distributed=MASTER in states)
         if unknown := states.keys() - {MASTER, PLAIN_MASTER, *MOMENTS}:
             raise ValueError(f"it has {', '.join(sorted(unknown))}, which Adam does not")
@@ -76,6 +76,8 @@ def read(
         for kind in (*MOMENTS, master) if has_masters else MOMENTS:
             for role, weight in weights.items():
                 state = states[kind].get(role)
+                if state is None and kind == PLAIN_MASTER and weight.dtype is DType.F32:  # it is its own master
+                    continue
                 if arch.parameters[role].is_trained and not (
                     state and (state.dtype, state.shape) == (DType.F32, weight.shape)
                 ):
@@ -128,7 +130,7 @@ def require_one_save(
     finding = None
     if saved.has_optimizer:
         with suppress(*UNFIT, RefusedError):  # such state is refused only where it is wanted
-            states, _ = optimizer.of_dist_files(saved, arch, layout, only_masters=True)
+            states, _ = optimizer.of_dist_files(saved, arch, layout, weights, only_masters=True)
             finding = master_samples.compare(weights, states.get(MASTER) or states.get(PLAIN_MASTER) or {})
     if finding and finding.problems:
         ledger.problems += finding.problems
