@@ -127,6 +127,31 @@ NEMOTRON = {key: value for key, value in DENSE.items() if key not in ("rms_norm_
 NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 5, "chunk_size": 8}
 NEMOTRON |= {"moe_shared_expert_intermediate_size": 32, "n_shared_experts": 1}
 del NEMOTRON["num_hidden_layers"]
+COMPRESSED = {key: value for key, value in DENSE.items() if key != "intermediate_size"} | {
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 20,
+    "o_groups": 2,
+    "o_lora_rank": 7,
+    "compress_ratios": [0, 4, 128, 4],
+    "compress_rope_theta": 900.0,
+    "sliding_window": 9,
+    "index_topk": 5,
+    "index_head_dim": 12,
+    "index_n_heads": 22,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 2,
+    "num_hash_layers": 1,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 28,
+    "swiglu_limit": 1.5,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 8192,
+    "rope_scaling": YARN | {"original_max_position_embeddings": 128, "beta_fast": 16},
+    "num_nextn_predict_layers": 0,
+}
 NO_HEAD_DIM = {key: value for key, value in DENSE.items() if key != "head_dim"} | {"hidden_size": 64}
 TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 28, "num_heads": 2, "patch_size": 2, "out_hidden_size": 40}
 TOWER |= {"num_position_embeddings": 9}
@@ -165,6 +190,7 @@ NEWER = {
         "glm_moe_dsa",
         INDEXED | {"rope_scaling": None, "indexer_rope_interleave": True, "indexer_types": ["full", "shared"] * 2},
     ),
+    "deepseek-v4": ("deepseek_v4", COMPRESSED),
     "nemotron": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*EM"}),
     "nemotron-latent": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 20}),
     "minimax": (
@@ -213,6 +239,12 @@ def auto_class(config):
     return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
 
+def table_of_experts(shape, experts):
+    """For each token some experts, none of them twice."""
+    tokens, count = shape
+    return torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0)).argsort()[:, :count]
+
+
 def build(name, **changes):
     kind, settings = ALL_CONFIGS[name]
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
@@ -220,6 +252,9 @@ def build(name, **changes):
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
+            if key.endswith("tid2eid"):
+                tensor.copy_(table_of_experts(tensor.shape, config.n_routed_experts))
+                continue
             is_norm = tensor.ndim == 1 and key.endswith("weight")
             tensor.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
     return model
@@ -228,7 +263,16 @@ def build(name, **changes):
 @functools.cache
 def tiny(name):
     build(name).save_pretrained(path := Path(_scratch.name, name))
+    if ALL_CONFIGS[name][0] == "deepseek_v4":
+        edit_weights(path, with_released_names)
     return reference(path)
+
+
+def with_released_names(tensors):
+    """transformers saves DeepSeek-V4 under names that differ from the release's, which alone Megatron-Bridge takes."""
+    for saved, released in ("model.", ""), ("_tokens.", "."), ("hc_head.hc", "hc_head"), ("attn.norm", "attn.kv_norm"):
+        tensors = {name.replace(saved, released): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def with_prediction_layer(folder):
@@ -262,7 +306,8 @@ def real(name):
 def reference(path):
     config = transformers.AutoConfig.from_pretrained(path)
     tokens = getattr(config, "image_token_id", None) or config.vocab_size
-    ids = np.random.RandomState(0).randint(tokens, size=(2, 24))
+    length = 160 if config.model_type == "deepseek_v4" else 24  # past its longest summary
+    ids = np.random.RandomState(0).randint(tokens, size=(2, length))
     ids[0, :2] = 0, tokens - 1
     return Reference(path, config.to_dict(), ids, logits_of(path, ids))
 

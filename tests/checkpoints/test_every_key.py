@@ -17,7 +17,17 @@ from streamconv.model.ignoring import IgnoredSettings
 from streamconv.model.settings import flattened
 from tests.checkpoints.test_families import ENTRIES
 from tests.consumers.client import ConsumerError, megatron_bridge, megatron_te_trainer
-from tests.models import ALL_CONFIGS, Reference, auto_class, build, contents, edit_config, logits_of, tiny
+from tests.models import (
+    ALL_CONFIGS,
+    Reference,
+    auto_class,
+    build,
+    contents,
+    edit_config,
+    logits_of,
+    table_of_experts,
+    tiny,
+)
 
 MODELS = {family: entry.models[0].name for family, entry in ENTRIES.items()}
 # These say what the file is, and transformers writes them itself.
@@ -56,6 +66,7 @@ OTHER_VALUES = {
     "moe_latent_size": [12],
     "topk_method": ["group_limited_greedy"],
     "clip_qkv": [0.5],
+    "scoring_func": ["sigmoid", "relu"],
     "rope_parameters.mrope_section": [[2, 3, 3], [1, 2, 1]],
     "deepstack_visual_indexes": [[2]],
 }
@@ -63,6 +74,8 @@ OTHER_VALUES = {
 LAYER_TYPES = {
     "linear_attention": [["linear_attention"] * 3 + ["full_attention"], ["full_attention", "linear_attention"] * 2],
     "indexed_attention": [["full_attention"] * 4],
+    "compressed_sparse_attention": [["heavily_compressed_attention", "sliding_attention"] * 2],
+    "hash_moe": [["hash_moe"] * 4, ["moe"] * 4, ["moe", "hash_moe"] * 2],
 }
 # What must change with a key, for transformers to build the model. An Ellipsis removes one that it derives.
 SLIDING = {"use_sliding_window": True, "sliding_window": 3}
@@ -126,8 +139,8 @@ def saved_config(family):
 
 
 def other_values(key, value):
-    if key == "layer_types" and value and value[0] in LAYER_TYPES:
-        return LAYER_TYPES[value[0]]
+    if key.endswith("layer_types") and (kinds := [kind for kind in value or () if kind in LAYER_TYPES]):
+        return LAYER_TYPES[kinds[0]]
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     if isinstance(value, bool):
@@ -156,10 +169,13 @@ def flips_in(config, second_names):
     """The same for one config or section. A second name of a key takes the first's place."""
     for key, value in flattened(config).items():
         section, _, name = key.rpartition(".")
-        is_whole = key in ("rope_parameters", "attn_config", *SECTIONS)
+        is_whole = key in ("rope_parameters", "attn_config", "compress_rates", *SECTIONS)
         if key in NOT_FLIPPED or is_whole or section in ("id2label", "label2id", *SECTIONS):
             continue
-        if key == "rope_parameters.rope_type":
+        if section == "rope_parameters" and isinstance(value, dict):  # the rope of one kind of layer
+            for inner, ropes in flips_of_rope(value):
+                yield f"{key}.{inner}", [config | {section: config[section] | {name: rope}} for rope in ropes]
+        elif key == "rope_parameters.rope_type":
             others = [{name: kind, "type": kind, "factor": 2.0} for kind in OTHER_VALUES[key] if kind != value]
             kept = {k: v for k, v in config[section].items() if k in OF_ANY_ROPE}
             yield key, [config | {section: kept | other} for other in others]
@@ -168,6 +184,8 @@ def flips_in(config, second_names):
                 {section: config[section] | {name: v}} if section else {key: v} for v in other_values(key, value)
             ]
             more = {k: v for k, v in GOES_WITH.get(key, {}).items() if k in config or "sliding_window" in config}
+            if key == "qk_rope_head_dim" and "compress_rates" in config:  # there it counts only without these
+                more = dict.fromkeys(("rope_parameters", "partial_rotary_factor"), ...)
             if key == "num_attention_heads" and "kv_lora_rank" in config:
                 changes = [change | {"num_key_value_heads": change[key]} for change in changes]
             if key in TWICE or name in TWICE:  # transformers 5 keeps it in the section too
@@ -181,6 +199,14 @@ def flips_in(config, second_names):
         if first in config:
             without = {key: value for key, value in config.items() if key not in (first, second)}
             yield second, [without | {second: value} for value in other_values(first, config[first])]
+
+
+def flips_of_rope(rope):
+    yield "rope_type", [rope | {"rope_type": "linear", "type": "linear", "factor": 2.0}]
+    for key, value in (rope | (YARN_KEYS if rope["rope_type"] == "yarn" else {})).items():
+        if key not in ("rope_type", "type"):
+            values = other_values(key, value) if rope.get(key) == value else [value]
+            yield key, [rope | {key: other} for other in values]
 
 
 def with_both(config, name, value):
@@ -202,8 +228,10 @@ def saved_model(config, name, folder):
         model = auto_class(built).from_config(built)
         generator = torch.Generator().manual_seed(0)
         for key, tensor in model.state_dict().items():
-            if key in usual and usual[key].shape == tensor.shape:
+            if key in usual and usual[key].shape == tensor.shape and not key.endswith("tid2eid"):
                 tensor.copy_(usual[key])
+            elif key.endswith("tid2eid"):
+                tensor.copy_(table_of_experts(tensor.shape, built.n_routed_experts))
             else:
                 tensor.normal_(0.5 if tensor.ndim == 1 else 0.0, 0.2, generator=generator)
         model.save_pretrained(folder)

@@ -74,6 +74,7 @@ ENTRIES = {
             newer("nemotron-latent", SPARSE[:1]),
         ]
     ),
+    "deepseek_v4": Entry([newer("deepseek-v4", ({"pp": 2, "ep": 2, **HYBRID}, {"pp": 2, "vpp": 2, **HYBRID}))]),
     "minimax_m2": Entry([Tiny("minimax")]),
     "qwen3_5": Entry([Tiny("qwen3.5-vl")]),
     "qwen3_5_moe": Entry([Tiny("qwen3.5-vl-moe")]),
@@ -164,7 +165,7 @@ def test_megatron_core_built_from_the_config_alone_matches_transformers(family, 
 def layouts_for_transformer_engine(model):
     """Experts are grouped by default, so the first layout that spreads them is tried with sequential ones too."""
     sequential = [layout | {"experts": "sequential"} for layout in model.layouts[:1] if "ep" in layout]
-    if model.name.startswith("nemotron"):  # HybridModel has only grouped ones
+    if model.name.startswith(("nemotron", "deepseek-v4")):  # HybridModel has only grouped ones
         return model.layouts
     return [*model.layouts, *sequential[:1]]
 
