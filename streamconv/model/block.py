@@ -80,6 +80,8 @@ class Block(Struct, frozen=True, kw_only=True):
     ARGS_OF_ANY_MODEL: ClassVar["Settings"] = {}
     # The args that would change this block in a way that no setting holds, each with its harmless value.
     ONLY_ARGS: ClassVar[Mapping[str, object]] = {}
+    # The args that ask for this block, each with its value when off. Where `is_in_args` is false, they are pinned.
+    SWITCHES: ClassVar[Mapping[str, object]] = {}
     # The args of this block that do not change the logits.
     INERT_ARGS: ClassVar[tuple[str, ...]] = ()
     # The args that Megatron has no flag for and the launcher adds, each with a description.

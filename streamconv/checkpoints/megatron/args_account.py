@@ -19,6 +19,7 @@ def dialect_of(args: Config, own_kinds: Kinds) -> Dialect:
     if isinstance(rope := settings["rope"], Derived):
         settings["rope"] = with_swift_scaling(rope)
     pinned = ONLY | trainer_args.ONLY | {key: value for kind in used for key, value in kind.ONLY_ARGS.items()}
+    pinned |= {key: value for kind in kinds for key, value in kind.SWITCHES.items()}
     claimed = set(Dialect(settings).mapped_keys)
     only = {key: harmless for key, harmless in pinned.items() if key not in claimed}
     # Megatron saves the args of every block, and reads those of the blocks that the model has.
