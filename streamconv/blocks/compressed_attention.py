@@ -15,6 +15,7 @@ from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Fields, Key
 
 RATIOS, THETA, KERNELS = "csa_compress_ratios", "csa_compress_rotary_base", "dsa_kernel_backend"
+CONNECTIONS = "enable_mhc_connections"
 RATIO_OF_LETTER = {"W": 0, "C": 4, "H": 128}
 # This block does not lengthen queries and keys as YaRN would, so it reads no mscale.
 YARN_ARGS = {"factor": "rotary_scaling_factor"} | {name: name for name in (yarn.ORIGINAL_LENGTH, *yarn.BETAS)}
@@ -191,7 +192,8 @@ class WindowAttention(Block, frozen=True):
 
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
-        return args.get(VARIANT) == COMPRESSED
+        """It is known only beside hyper-connections. Without them its variant stays pinned."""
+        return args.get(VARIANT) == COMPRESSED and bool(args.get(CONNECTIONS))
 
     @classmethod
     def recounted(cls, args: Config, is_for_hybrid: bool) -> Args:

@@ -6,7 +6,7 @@ A last mix makes one hidden state of them. Megatron trains all these tensors in 
 from collections.abc import Collection, Iterator
 from typing import ClassVar
 
-from streamconv.blocks.compressed_attention import WindowAttention
+from streamconv.blocks.compressed_attention import CONNECTIONS, WindowAttention
 from streamconv.blocks.moe import Moe
 from streamconv.model.architecture import Architecture, SizeOrZero
 from streamconv.model.block import Args, Block, MegatronLayout, Position
@@ -14,7 +14,7 @@ from streamconv.model.roles import Parameter
 from streamconv.model.rules import Rule
 from streamconv.model.settings import Config, Derived, Fields, Key
 
-SWITCH, STREAMS = "enable_mhc_connections", "mhc_num_residual_streams"
+SWITCH, STREAMS = CONNECTIONS, "mhc_num_residual_streams"
 INNER = "inner_layer."  # in HybridModel, this goes before the names of the block that a connection wraps
 SCALES = {"read_scale": "alpha_pre", "write_scale": "alpha_post", "mix_scale": "alpha_res"}
 MIX = {"weights": "hc_head_fn", "bias": "hc_head_base", "scale": "hc_head_scale"}
@@ -47,6 +47,7 @@ class LastMix(Block, frozen=True):
         "stream_eps_in_root": Key("mhc_norm_eps_inside_sqrt", True),
         "last_mix_eps": Derived("norm_epsilon in the last mix", lambda args, fields: fields.norm_eps),
     }
+    SWITCHES = {SWITCH: False}
     ONLY_ARGS = {"mhc_learned_output_contract": True}
 
     def is_in(self, arch: Architecture, layer: int) -> bool:
@@ -71,7 +72,7 @@ class LastMix(Block, frozen=True):
 
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
-        return bool(args.get(SWITCH))
+        return WindowAttention.is_in_args(args)
 
     def launch_args(self, arch: Architecture, args: Args) -> Args:
         return {key: args[key] for key in ("mhc_keep_mappings_in_fp32",) if key in args}

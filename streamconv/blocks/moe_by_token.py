@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from streamconv.blocks.compressed_attention import WindowAttention
 from streamconv.blocks.moe import Moe
 from streamconv.model.architecture import Architecture, SizeOrZero
 from streamconv.model.block import MegatronLayout
@@ -21,6 +22,7 @@ class HashedMoe(Moe, frozen=True):
         "hash_layers": Key(LAYERS, 0),
         "hash_tokens": Key(TOKENS, lambda fields: fields.vocab),
     }
+    SWITCHES = {LAYERS: 0}
     # Without it, Megatron gives the table a row for each token of the tokenizer, which may have fewer than the model.
     BY_LAUNCHER = {TOKENS: "the rows of the table that routes tokens"}
 
@@ -60,4 +62,4 @@ class HashedMoe(Moe, frozen=True):
 
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
-        return bool(args.get(LAYERS))
+        return bool(args.get(LAYERS)) and WindowAttention.is_in_args(args)
