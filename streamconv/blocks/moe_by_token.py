@@ -23,8 +23,6 @@ class HashedMoe(Moe, frozen=True):
         "hash_tokens": Key(TOKENS, lambda fields: fields.vocab),
     }
     SWITCHES = {LAYERS: 0}
-    # Without it, Megatron gives the table a row for each token of the tokenizer, which may have fewer than the model.
-    BY_LAUNCHER = {TOKENS: "the rows of the table that routes tokens"}
 
     def is_in(self, arch: Architecture, layer: int) -> bool:
         return layer < min(self.hash_layers, arch.layers)
@@ -59,6 +57,12 @@ class HashedMoe(Moe, frozen=True):
     def megatron(self, arch: Architecture, layout: MegatronLayout) -> Iterator[Rule]:
         yield from super().megatron(arch, layout)
         yield Rule("mlp.router.tid2eid", ("router_table",), bare=True)
+
+    def megatron_notes(self, arch: Architecture) -> Iterator[str]:
+        yield (
+            "Megatron-LM gives the table that routes tokens a row for each token of its tokenizer, so it loads this "
+            f"model only with a tokenizer of exactly {self.hash_tokens:,}. Megatron-Bridge takes any."
+        )
 
     @classmethod
     def is_in_args(cls, args: Config) -> bool:

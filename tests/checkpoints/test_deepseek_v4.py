@@ -11,7 +11,7 @@ import streamconv
 from streamconv.checkpoints.megatron.args_account import dialect_of
 from streamconv.families.deepseek_v4 import DEEPSEEK_V4
 from streamconv.model.rules import Rule
-from tests.consumers.client import consumer, megatron_bridge, megatron_te_trainer
+from tests.consumers.client import ConsumerError, consumer, megatron_bridge, megatron_te_trainer
 from tests.eager import same_bits
 from tests.models import build, config_of, edit_weights, label, logits_of, tiny, weights, world
 from tests.runs import BUCKETS, FORMS, SAVED_AFTER, assert_carries_on
@@ -114,6 +114,13 @@ def test_the_keys_of_the_release_say_what_those_of_transformers_do():
 )
 def test_what_megatron_cannot_build_is_refused_with_the_cure(options, cure, refused):
     assert cure in refused(tiny(NAME).path, *options.split())
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-dist"])
+def test_megatron_fails_on_a_tokenizer_of_another_size_as_the_note_says(to, out):
+    assert "a tokenizer of exactly 101" in " ".join(streamconv.convert(tiny(NAME).path, out, to=to).summary.notes)
+    with pytest.raises(ConsumerError, match="tid2eid"):
+        gap(out, more="--vocab-size 99")
 
 
 def test_a_table_that_int32_cannot_hold_fails(tmp_path, out):

@@ -25,6 +25,7 @@ NO_FLAG = {
     "add_position_embedding",
     "tokenizer_type",
     "vocab_size",
+    "hash_moe_vocab_size",
     "no_save_optim",
     "no_save_rng",
     "spec",

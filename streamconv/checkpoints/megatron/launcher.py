@@ -19,8 +19,6 @@ def add_flags() -> None:
         parser.add_argument("--streamconv-plain-queries", action="store_true")
         parser.add_argument("--beta-fast", type=float, default=32)  # latent attention takes these from the args
         parser.add_argument("--beta-slow", type=float, default=1)
-        if "--hash-moe-vocab-size" in sys.argv:
-            parser.add_argument("--hash-moe-vocab-size", type=int)
         return add_megatrons(parser)
 
     arguments.add_megatron_arguments = add_ours
