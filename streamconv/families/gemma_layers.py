@@ -12,7 +12,7 @@ GEMMA = LLAMA.variant(
     formats=(),
     classifiers={},
     has_score_bias_key=False,
-    checks_copies=False,
+    is_copied_unchecked=True,
     settings={
         **counts(hidden=2304, ffn=9216, heads=8, kv_heads=4, head_dim=256, max_positions=131072),
         **NO_BIASES,

@@ -21,7 +21,6 @@ KIMI_K25 = around(KIMI_K2, tied=True).variant(
     head="language_model.lm_head",
     # As it saves, transformers takes the language model's layers for the tower's blocks.
     renames={**LANGUAGE_MODEL_FIRST, "language_model.model.blocks.": "language_model.model.layers."},
-    checks_copies=False,
     tower_globs=("*vision_tower.*", "*mm_projector.*"),
     text_form=DEEPSEEK_V3,
 )

@@ -72,6 +72,7 @@ class Changes(TypedDict, total=False):
     renames: Mapping[str, str]
     text_form: "Family | None"
     head: str
+    other_heads: tuple[str, ...]
     classifiers: Mapping[Scored, str]
     has_score_bias_key: bool
     other_modules: tuple[Names, ...]
@@ -80,7 +81,7 @@ class Changes(TypedDict, total=False):
     copies: Mapping[str, str]
     unstored: Callable[[Any], Mapping[Role, Role | None]]
     stale: tuple[str, ...]
-    checks_copies: bool
+    is_copied_unchecked: bool
     complete_config: Completion
     caveat: Callable[[Any], str]
 
@@ -109,11 +110,11 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     layer: Names
     tower: Callable[[Any], Names] | None = None  # the whole names of an architecture's vision tower
     tower_globs: tuple[str, ...] = ()  # these match all of its towers' names, and no others
-    renames: Mapping[
-        str, str
-    ] = {}  # other beginnings of names, each with the one that it is read as. The longest holds
+    # Other beginnings of names, each with the one that it is read as. The longest holds. A copy keeps them, unchecked.
+    renames: Mapping[str, str] = {}
     text_form: "Family | None" = None  # the family of the same model without its tower
     head: str = "lm_head"
+    other_heads: tuple[str, ...] = ()  # other names of the head that are read
     classifiers: Mapping[Scored, str] = {}  # its classes with scores in place of the head: the name of that module
     has_score_bias_key: bool = False  # whether the config can take the bias from its scores for each token
     other_modules: tuple[Names, ...] = ()  # other forms that are read, each where the checkpoint has its names
@@ -124,7 +125,8 @@ class Family(Struct, frozen=True, kw_only=True, dict=True):
     # The roles that the model never computes with, and that transformers lacks. Another role fills each, or zeros.
     unstored: Callable[[Any], Mapping[Role, Role | None]] = lambda arch: {}
     stale: tuple[str, ...] = ("*rotary_emb.inv_freq",)  # buffers that older releases saved
-    checks_copies: bool = True  # whether a copy by name is held to the config. Not where names vary between releases
+    # Its tensors go by more names than it has forms. So `hf` to `hf` compares them with the config only under --set.
+    is_copied_unchecked: bool = False
     complete_config: Completion = lambda config, names: config
     caveat: Callable[[Any], str] = lambda arch: ""  # what its users must know of an output
     ancestors: tuple[str, ...] = ()

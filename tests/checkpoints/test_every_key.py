@@ -17,7 +17,18 @@ from streamconv.model.ignoring import IgnoredSettings
 from streamconv.model.settings import flattened
 from tests.checkpoints.test_families import ENTRIES
 from tests.consumers.client import ConsumerError, megatron_bridge, megatron_te_trainer
-from tests.models import ALL_CONFIGS, GEMMA4_AUDIO, Reference, auto_class, build, contents, edit_config, logits_of, tiny
+from tests.models import (
+    ALL_CONFIGS,
+    GEMMA4_AUDIO,
+    Reference,
+    auto_class,
+    build,
+    contents,
+    edit_config,
+    logits_of,
+    table_of_experts,
+    tiny,
+)
 
 MODELS = {family: entry.models[0].name for family, entry in ENTRIES.items()}
 # These say what the file is, and transformers writes them itself.
@@ -56,29 +67,22 @@ OTHER_VALUES = {
     "moe_latent_size": [12],
     "topk_method": ["group_limited_greedy"],
     "clip_qkv": [0.5],
+    "scoring_func": ["sigmoid", "relu"],
     "rope_parameters.mrope_section": [[2, 3, 3], [1, 2, 1]],
     "deepstack_visual_indexes": [[2]],
     "hidden_activation": ["silu", "mish"],
     "final_logit_softcapping": [2.0],
     "attn_logit_softcapping": [0.5],
     "use_bidirectional_attention": [True, "all", "vision", None],
-    "rope_parameters.full_attention": [
-        {"rope_type": kind, "rope_theta": 70.0} | more
-        for kind in ("default", "linear", "proportional")
-        for more in ({"factor": 2.0}, {"partial_rotary_factor": 0.75})
-    ],
-    "rope_parameters.sliding_attention": [
-        {"rope_type": "default", "rope_theta": 70.0},
-        {"rope_type": "linear", "rope_theta": 30.0, "factor": 2.0},
-    ],
     "per_layer_config": [{n: {"head_dim": 12, "num_key_value_heads": 4} for n in "13"}],
     "audio_config": [GEMMA4_AUDIO],
-    "merge_kernel_size": [[1, 1]],
 }
 # Those of a family whose layers are of other kinds than the usual two.
 LAYER_TYPES = {
     "linear_attention": [["linear_attention"] * 3 + ["full_attention"], ["full_attention", "linear_attention"] * 2],
     "indexed_attention": [["full_attention"] * 4],
+    "compressed_sparse_attention": [["heavily_compressed_attention", "sliding_attention"] * 2],
+    "hash_moe": [["hash_moe"] * 4, ["moe"] * 4, ["moe", "hash_moe"] * 2],
 }
 # What must change with a key, for transformers to build the model. An Ellipsis removes one that it derives.
 SLIDING = {"use_sliding_window": True, "sliding_window": 3}
@@ -146,8 +150,8 @@ def saved_config(family):
 
 
 def other_values(key, value):
-    if key == "layer_types" and value and value[0] in LAYER_TYPES:
-        return LAYER_TYPES[value[0]]
+    if key.endswith("layer_types") and (kinds := [kind for kind in value or () if kind in LAYER_TYPES]):
+        return LAYER_TYPES[kinds[0]]
     if key == "layer_types" and value and len(value) == 6:
         return [["full_attention", "sliding_attention"] * 3]
     if key in ("num_experts", "top_k_experts", "moe_intermediate_size") and value is None:
@@ -182,10 +186,13 @@ def flips_in(config, second_names):
         section, _, name = key.rpartition(".")
         if section in ("per_layer_config", "audio_config"):  # they are flipped whole
             continue
-        is_whole = key in ("rope_parameters", "attn_config", *SECTIONS)
+        is_whole = key in ("rope_parameters", "attn_config", "compress_rates", *SECTIONS)
         if key in NOT_FLIPPED or is_whole or section in ("id2label", "label2id", *SECTIONS):
             continue
-        if key == "rope_parameters.rope_type":
+        if section == "rope_parameters" and isinstance(value, dict):  # the rope of one kind of layer
+            for inner, ropes in flips_of_rope(value):
+                yield f"{key}.{inner}", [config | {section: config[section] | {name: rope}} for rope in ropes]
+        elif key == "rope_parameters.rope_type":
             others = [{name: kind, "type": kind, "factor": 2.0} for kind in OTHER_VALUES[key] if kind != value]
             kept = {k: v for k, v in config[section].items() if k in OF_ANY_ROPE}
             yield key, [config | {section: kept | other} for other in others]
@@ -194,6 +201,8 @@ def flips_in(config, second_names):
                 {section: config[section] | {name: v}} if section else {key: v} for v in other_values(key, value)
             ]
             more = {k: v for k, v in GOES_WITH.get(key, {}).items() if k in config or "sliding_window" in config}
+            if key == "qk_rope_head_dim" and "compress_rates" in config:  # there it counts only without these
+                more = dict.fromkeys(("rope_parameters", "partial_rotary_factor"), ...)
             if key == "layer_types" and "query_pre_attn_scalar" in config:  # Gemma 3's images must fit in its window
                 del more["sliding_window"]
             if key == "num_attention_heads" and "kv_lora_rank" in config:
@@ -209,6 +218,14 @@ def flips_in(config, second_names):
         if first in config:
             without = {key: value for key, value in config.items() if key not in (first, second)}
             yield second, [without | {second: value} for value in other_values(first, config[first])]
+
+
+def flips_of_rope(rope):
+    yield "rope_type", [rope | {"rope_type": "linear", "type": "linear", "factor": 2.0}]
+    for key, value in (rope | (YARN_KEYS if rope["rope_type"] == "yarn" else {})).items():
+        if key not in ("rope_type", "type"):
+            values = other_values(key, value) if rope.get(key) == value else [value]
+            yield key, [rope | {key: other} for other in values]
 
 
 def with_both(config, name, value):
@@ -230,8 +247,10 @@ def saved_model(config, name, folder):
         model = auto_class(built).from_config(built)
         generator = torch.Generator().manual_seed(0)
         for key, tensor in model.state_dict().items():
-            if key in usual and usual[key].shape == tensor.shape:
+            if key in usual and usual[key].shape == tensor.shape and not key.endswith("tid2eid"):
                 tensor.copy_(usual[key])
+            elif key.endswith("tid2eid"):
+                tensor.copy_(table_of_experts(tensor.shape, built.n_routed_experts))
             else:
                 tensor.normal_(0.5 if tensor.ndim == 1 else 0.0, 0.2, generator=generator)
         model.save_pretrained(folder)

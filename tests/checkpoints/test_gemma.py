@@ -231,6 +231,12 @@ def test_the_audio_tower_has_every_key_and_default_of_its_config_class():
     assert reading.architecture == dialect.read({"audio_config": {}}, "the config")
 
 
+@pytest.mark.parametrize("name", ["gemma3-vl", "gemma4-vl-small", "gemma4-vl-moe"])
+def test_a_copy_with_another_setting_has_the_same_tensors(name, out):
+    streamconv.convert(tiny(name).path, out, to="hf", set={"text_config.max_position_embeddings": 99})
+    assert same_bits(weights(out), weights(tiny(name).path))
+
+
 def in_memory(key):
     """The name of a tensor of Gemma 3 in transformers' model, under which some trainers save it."""
     return "model." + key.replace("language_model.model.", "language_model.").replace("vision_model.", "")

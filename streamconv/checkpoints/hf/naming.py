@@ -28,13 +28,19 @@ class Naming:
     def __init__(self, model: Model, family: Family, ledger: Ledger) -> None:
         self.family, self.inventory = family, ledger.inventory
         names = self.inventory.unclaimed
+        for other in family.other_heads:
+            if f"{other}.weight" in names and f"{family.head}.weight" not in names:
+                self.inventory.rename(f"{other}.weight", f"{family.head}.weight")
         bases = sorted((family.base, *family.other_bases), key=len, reverse=True)
         self.base = next(
             (base for base in bases if any(name.startswith(base) for name in names)), "" if names else family.base
         )
         self.model = self._without_absent_predictions(model, ledger)
         family_checks.require_known_roles(family, model.arch)
-        self.stored = family.stored_tensors(self.model.arch, self.base, self._is_stored)
+        self.unstored = family.unstored(self.model.arch)
+        of_all_roles = family.stored_tensors(self.model.arch, self.base, self._is_stored)
+        self.stored = [stored for stored in of_all_roles if stored.role not in self.unstored]
+        self.unused_names = [stored.name() for stored in of_all_roles if stored.role in self.unstored]
         embedding = next(stored.name() for stored in self.stored if stored.role == EMBEDDING)
         if model.arch.tied and embedding not in self.inventory.stored_names and f"{family.head}.weight" in names:
             self.inventory.rename(f"{family.head}.weight", embedding)  # safetensors keeps either name
@@ -43,17 +49,14 @@ class Naming:
         """Takes every tensor that the family knows."""
         inventory, arch = self.inventory, self.model.arch
         tensors: dict[Role, Tensor] = {}
-        unstored = self.family.unstored(arch)
+        inventory.leave_matching(self.unused_names, UNUSED)
         for stored in self.stored:
-            if stored.role in unstored:
-                if stored.name() in inventory.unclaimed:
-                    inventory.leave(stored.name(), UNUSED)
-            elif stored.is_by_expert:
+            if stored.is_by_expert:
                 tensors |= stored.unpack(inventory.take_stack(stored.names(), stored.shape))
             else:
                 tensors |= stored.unpack(inventory.take(stored.name(), stored.shape))
-        if unstored:
-            tensors = _filled(tensors, unstored, arch)
+        if self.unstored:
+            tensors = _filled(tensors, self.unstored, arch)
         for name, role in self.family.repeated(arch, self.base).items():
             if name in inventory.unclaimed:
                 problem = (

@@ -57,7 +57,9 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config) or (needs.tensors == "by name" and not family.checks_copies):
+    if not (family and config) or (needs.tensors == "by name" and family.renames):
+        return copying.unchecked(model, ledger)
+    if family.is_copied_unchecked and needs.tensors == "by name" and not (job.set or job.config_only):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
     reading = None if needs_roles else _matching_reading(completed, given or {}, family, job, needs, ledger)
