@@ -221,7 +221,8 @@ def flips_in(config, second_names):
 
 
 def flips_of_rope(rope):
-    yield "rope_type", [rope | {"rope_type": "linear", "type": "linear", "factor": 2.0}]
+    linear = rope | {"rope_type": "linear", "type": "linear", "factor": 2.0}
+    yield "rope_type", [linear, linear | {"partial_rotary_factor": 1.0}]  # Gemma 4 runs it only on whole heads
     for key, value in (rope | (YARN_KEYS if rope["rope_type"] == "yarn" else {})).items():
         if key not in ("rope_type", "type"):
             values = other_values(key, value) if rope.get(key) == value else [value]
