@@ -95,6 +95,12 @@ class SparseAttention(LatentAttention, frozen=True):
 
     def layout_problems(self, arch: Architecture, layout: MegatronLayout) -> Iterator[str]:
         yield from needs_transformer_engine("sparse attention", layout)
+        is_alone = layout.stage_layers and not layout.stage_layers[layout.prediction_stage]
+        if arch.prediction_layers and is_alone and not layout.is_hybrid:
+            yield (
+                "GPTModel builds a prediction layer with sparse attention only on a stage that has another layer. "
+                "Put a t beside the m in --pp-layout, or give --layer-keys hybrid."
+            )
         per_layer = arch.blocks_per_layer if layout.is_hybrid else 1
         firsts = [-(-start // per_layer) for start in accumulate(layout.stage_layers[:-1])]
         if stranded := [layer for layer in firsts if layer in self.layers_without_indexer]:

@@ -14,7 +14,7 @@ ENGINE = ("workers", "memory", "device", "ray", "ray_resources", "task_timeout")
 
 
 def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    """The parser for this command line. Verbs that it does not name get no options, which saves start-up time."""
+    """The parser for this command line. A verb that it does not name is only listed, which saves start-up time."""
     root = argparse.ArgumentParser("streamconv", description=DESCRIPTION, epilog=EPILOG)
     root.add_argument("--version", action="version", version=f"streamconv {__version__}")
     verbs = root.add_subparsers(dest="verb", required=True, metavar="COMMAND")
@@ -26,6 +26,7 @@ def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             help=text,
             description=text,
             allow_abbrev=False,
+            add_help=name in argv,
             argument_default=argparse.SUPPRESS,
         )
         _add_options(command, options if name in argv else ())

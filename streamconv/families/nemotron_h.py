@@ -27,6 +27,13 @@ def _letters(pattern_key: str, list_keys: tuple[str, ...], default: str) -> Deri
     return Derived(pattern_key, read, lambda letters, arch: {pattern_key: letters} if letters else {}, list_keys)
 
 
+def _read_layers(config: Config, fields: Fields) -> int:
+    count = len(fields.layer_letters)
+    if config.get("num_hidden_layers") not in (None, count):
+        raise ValueError(f"num_hidden_layers is not the {count} of the blocks. Give --set num_hidden_layers={count}")
+    return count
+
+
 def _read_mamba_heads(config: Config, fields: Fields) -> object:
     """The number of heads, in a model whose time steps are not clamped: Megatron's never are."""
     for key in "time_step_limit", "mamba_dt_limit":
@@ -65,9 +72,7 @@ NEMOTRON_H = Family(
     bridge=IN_BRIDGE,
     settings={
         "layer_letters": _letters("hybrid_override_pattern", ("layers_block_type", "layer_types"), "ME*-"),
-        "layers": Derived(
-            "num_hidden_layers", lambda c, f: len(f.layer_letters), lambda count, arch: {"num_hidden_layers": count}
-        ),
+        "layers": Derived("num_hidden_layers", _read_layers, Key("num_hidden_layers").write),
         "prediction_layers": Key("num_nextn_predict_layers", 0),
         "prediction_letters": _letters("mtp_hybrid_override_pattern", ("mtp_layers_block_type",), "*E"),
         **counts(hidden=4096, heads=32, ffn=21504, vocab=131072, max_positions=4096),

@@ -85,10 +85,10 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
     @functools.cached_property
     def blocks(self) -> list[tuple[int | None, Block]]:
         """The model's blocks in the order that they run, each with its layer."""
-        known = [self.block(kind) for kind in self.KINDS]
+        known = {position: [self.block(k) for k in self.KINDS if position == k.POSITION] for position in Position}
 
         def at(position: Position, layer: int) -> list[Block]:
-            there = [block for block in known if position == block.POSITION]
+            there = known[position]
             if position not in HALVES:
                 return [block for block in there if block.is_in(self, layer)]
             if self.layer_letters:

@@ -1,15 +1,21 @@
 """Adding a number to each element, and undoing that exactly where the original was kept."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from streamconv.tensors import Array, Arrays, BandOperation, DType, Operation, Tensor, Values, computed
 from streamconv.tensors.arithmetic import from_float32, to_float32
 
 
-@dataclass(frozen=True)
 class Shift(Operation):
-    by: float
+    def __init__(self, by: float) -> None:
+        self.by = by
+
+    def __eq__(self, other: object) -> bool:
+        """A shift and its inverse are made apart, and cancel by being equal to those of a step."""
+        return isinstance(other, Shift) and other.by == self.by
+
+    def __hash__(self) -> int:
+        return hash(self.by)
 
     def compute(self, arrays: Arrays, inputs: Sequence[Values], dtype: DType) -> Array:
         return from_float32(arrays, to_float32(arrays, *inputs[0]) + self.by, dtype)

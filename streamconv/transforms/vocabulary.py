@@ -42,7 +42,11 @@ def with_extra_tokens(model: Model, count: int, ledger: Ledger) -> Model:
         ledger.inventory.leave_part(tensor.narrow(0, vocab, end), "only its padding rows where the new tokens go")
         return concat([tensor.narrow(0, 0, vocab), new, tensor.narrow(0, end, rows)])
 
-    config = model.config and model.config | {"vocab_size": vocab + count}
+    config, size = model.config, {"vocab_size": vocab + count}
+    if config and isinstance(config.get("text_config"), dict):
+        config = config | {"text_config": config["text_config"] | size} | (size if "vocab_size" in config else {})
+    elif config:
+        config = config | size
     return replace(_changed(model, extend), architecture=replace(model.arch, vocab=vocab + count), config=config)
 
 

@@ -206,3 +206,24 @@ def test_nemotron_as_it_is_released_plans_with_no_flag(most, tmp_path):
     source = tiny("nemotron").copy(tmp_path / "source", **keys)
     (source / "modeling.py").write_text("")
     assert streamconv.plan(source, to="megatron").layout["layer_keys"] == "hybrid"
+
+
+def test_an_untrained_norm_comes_back_exactly_after_a_widening_reshard(tmp_path, out):
+    source = with_small_gains(tmp_path / "source", torch.bfloat16)
+    streamconv.convert(source, tmp_path / "first", to="megatron-dist")
+    streamconv.convert(tmp_path / "first", tmp_path / "second", to="megatron-dist", dtype="fp32")
+    streamconv.convert(tmp_path / "second", out, to="hf")
+    assert torch.equal(weights(out)[NORM], weights(source)[NORM].float())
+
+
+@pytest.mark.parametrize("name", ["nemotron", "qwen3.5", "gpt-oss", "glm5-shared", "smollm3"])
+def test_fewer_layers_cut_the_configs_lists_of_them(name, out):
+    streamconv.convert(tiny(name).path, out, to="hf", set={"num_hidden_layers": 2}, drop=["*.layers.[2-9].*"])
+    assert np.isfinite(logits_of(out, tiny(name).ids)).all()
+
+
+def test_hf_class_names_the_family_of_a_run_for_bridge(refused, tmp_path, out):
+    streamconv.convert(tiny("ministral").path, run := tmp_path / "run", to="megatron-dist")
+    (run / "config.json").unlink()
+    assert "--hf-class MinistralForCausalLM" in refused(run, "--to", "megatron-bridge")
+    assert streamconv.convert(run, out, to="megatron-bridge", hf_class="MinistralForCausalLM").status == "converted"

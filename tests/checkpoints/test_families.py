@@ -117,8 +117,9 @@ def formats_of(family):
     return [found for found in streamconv.formats() if found.writer and {family, "any"} & set(found.families)]
 
 
-def case(family, model, to, options):
-    return pytest.param(family, model, to, options, id=f"{family}-{model.name}-{to}-{label(options)}")
+def case(family, model, to, options, is_slow=False):
+    marks = [pytest.mark.slow] if is_slow else []
+    return pytest.param(family, model, to, options, marks=marks, id=f"{family}-{model.name}-{to}-{label(options)}")
 
 
 def megatron_cases(options_for):
@@ -205,12 +206,12 @@ def options_for_the_way_back(model, to):
 
 
 WAYS_BACK = [
-    case(family, model, found.name, options)
+    case(family, model, found.name, options, is_slow=number > 0 or model is not entry.models[0] or found.name == "hf")
     for family, entry in ENTRIES.items()
     for found in formats_of(family)
     if found.reader
     for model in entry.models
-    for options in options_for_the_way_back(model, found.name)
+    for number, options in enumerate(options_for_the_way_back(model, found.name))
 ]
 
 

@@ -146,3 +146,18 @@ def test_a_save_without_args_may_lack_the_layer_that_its_config_announces(layer_
     streamconv.convert(tmp_path / "run", out, to="hf", hf_config=with_prediction("qwen3.5-moe", tmp_path / "base"))
     assert config_of(out)["mtp_num_hidden_layers"] == 0
     assert tiny("qwen3.5-moe").gap(logits_of(out, tiny("qwen3.5-moe").ids)) < 1e-5
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-bridge"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-latent", "glm4"])
+def test_drop_leaves_the_layer_out_of_a_run_too(name, to, tmp_path, out):
+    streamconv.convert(with_prediction(name, tmp_path / "source"), tmp_path / "run", to=to)
+    streamconv.convert(tmp_path / "run", tmp_path / "without", to=to, drop=["*mtp.*"])
+    streamconv.convert(tmp_path / "without", out, to="hf")
+    assert same_bits(weights(out), weights(tiny(name).path))
+    assert [config_of(out)[key] for key in LAYERS[name][0]] == [0]
+
+
+def test_gpt_model_has_no_stage_for_a_sparse_prediction_layer_alone(refused, tmp_path):
+    source = with_prediction("glm5-shared", tmp_path / "source")
+    assert "--layer-keys hybrid" in refused(source, "--to", "megatron-dist", "--pp-layout", "Etttt|mL")

@@ -84,3 +84,40 @@ def test_set_reaches_the_rope_of_the_language_model(tmp_path, out):
     rope = config_of(out)["text_config"]["rope_parameters"]
     assert (rope["rope_theta"], rope["mrope_section"]) == (7, [2, 1, 1])
     assert megatron_bridge().settings(out / "iter_0000000")["rotary_base"] == 7
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron-dist"])
+def test_set_finds_a_key_of_the_language_model_without_its_section(to, out):
+    drop = [] if to == "hf" else ["*visual.*"]
+    streamconv.convert(tiny("qwen3.5-vl").path, out, to=to, drop=drop, set={"rope_theta": 100, "rms_norm_eps": 0.5})
+    config = config_of(out)
+    text = config.get("text_config", config)
+    assert (text["rope_parameters"]["rope_theta"], text["rms_norm_eps"], "rope_theta" in config) == (100, 0.5, False)
+
+
+def test_set_refuses_a_mistyped_key_of_the_language_model(refused):
+    assert "rms_norm_eps?" in refused(tiny("qwen3.5-vl").path, "--to", "hf", "--set", "text_config.rms_norm_ep=1")
+
+
+def test_added_tokens_are_counted_in_the_language_models_section(tmp_path, out):
+    streamconv.convert(tiny("qwen3-vl").path, tmp_path / "run", to="megatron-bridge", extra_vocab=4)
+    streamconv.convert(tmp_path / "run", out, to="hf")
+    assert logits_of(out, tiny("qwen3-vl").ids).shape[-1] == 110
+
+
+def test_a_model_without_its_tower_is_copied_with_a_note(tmp_path, out):
+    streamconv.convert(tiny("qwen3.5-vl").path, tmp_path / "text", to="hf", drop=["*visual.*"])
+    notes = streamconv.convert(tmp_path / "text", out, to="hf").summary.notes
+    assert any("no vision tower" in note for note in notes) and same_bits(weights(out), weights(tmp_path / "text"))
+
+
+def test_a_language_model_is_not_exported_as_one_with_a_tower(tmp_path, refused):
+    streamconv.convert(tiny("qwen3.5").path, run := tmp_path / "run", to="megatron-dist")
+    (run / "config.json").unlink()
+    assert "Choose Qwen3_5ForCausalLM" in refused(run, "--to", "hf", "--hf-class", "Qwen3_5ForConditionalGeneration")
+
+
+def test_a_classifier_of_a_family_that_has_none_is_not_taken_for_a_language_model(tmp_path, refused):
+    source = tiny("qwen3.5-vl").copy(tmp_path / "source", architectures=["Qwen3_5ForSequenceClassification"])
+    message = refused(source, "--to", "megatron-bridge")
+    assert "no such classifier" in message and "--drop" not in message

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 
 from streamconv.checkpoints.checkpoint import CONFIG
 from streamconv.checkpoints.hf import family_choice
-from streamconv.checkpoints.hf.overrides import PARAMETERS, SCALING, TEXT, THETA, overridden
+from streamconv.checkpoints.hf.overrides import (
+    PARAMETERS,
+    SCALING,
+    TEXT,
+    THETA,
+    in_its_section,
+    overridden,
+    with_lists_cut,
+)
 from streamconv.families import FAMILIES
 from streamconv.job import Job, suggestion
 from streamconv.model.architecture import Architecture
@@ -18,6 +26,7 @@ from streamconv.model.ledger import Ledger
 from streamconv.model.settings import Config, Dialect, Reading, describe, flattened
 from streamconv.model.ways_on import flags_for, keys_between
 
+LAYERS = "num_hidden_layers"
 WINDOW_SWITCHES = {"use_sliding_window", "max_window_layers"}
 # The entries of `auto_map` that make transformers run a model's own code.
 MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM")
@@ -27,9 +36,12 @@ def with_set(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[st
     """The config with the keys of --set. A key that neither it nor its family has is taken for a typing mistake."""
     if config is None or not job.set:
         return config
-    changed = overridden(config, job.set)
+    layers = job.set.get(LAYERS, job.set.get(f"{TEXT}.{LAYERS}"))
+    changed = overridden(with_lists_cut(config, layers) if type(layers) is int else config, job.set)
     family = family_choice.of_config(changed, job)
-    known = dict.fromkeys([*config, THETA, SCALING, PARAMETERS, *(family.dialect.keys if family else ())])
+    of_rope = [in_its_section(config, key) for key in (THETA, SCALING, PARAMETERS)]
+    of_text = [key for key in flattened(config) if key.startswith(f"{TEXT}.")]
+    known = dict.fromkeys([*config, *of_text, *of_rope, *(family.dialect.keys if family else ())])
     if config.get("layer_types") and job.set.keys() & WINDOW_SWITCHES and "layer_types" not in job.set:
         ledger.refuse(
             f"layer_types in {CONFIG} says which layers slide, whatever else is set. Add --set layer_types=null."
@@ -38,7 +50,8 @@ def with_set(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[st
     for key, value in job.set.items():
         if isinstance(value, str) and key.rpartition(".")[2] in numbers:
             ledger.refuse(f"--set {key} cannot be {value!r:.80}. Give a number, such as 1000000 or 1e-5.")
-        if key in known or key.partition(".")[0] in known:
+        path = in_its_section(config, key).split(".")
+        if ".".join(path) in known or ".".join(path[: 2 if path[0] == TEXT else 1]) in known:
             continue
         if family is None:
             ledger.notes.append(f"--set adds {key}, which {CONFIG} did not have.")

@@ -105,7 +105,7 @@ def of_architecture(
 
 def _is_of_its_kind(family: Family, arch: Architecture) -> bool:
     """Whether the family has models that are like this one in having experts or none, and needs no tower more."""
-    if family.text_form and not arch.has_tower:
+    if (family.tower or family.text_form) and not arch.has_tower:
         return False
     if "experts" not in family.settings:
         return not arch.has_experts

@@ -9,13 +9,15 @@ THETA, SCALING, PARAMETERS = "rope_theta", "rope_scaling", "rope_parameters"
 KINDS = ("rope_type", "type")
 SHARE, TEXT = "partial_rotary_factor", "text_config"
 NO_SCALING = (THETA, SHARE, "mrope_section", "mrope_interleaved")  # transformers 5 keeps these in the same section
+BY_LAYER: tuple[str, ...] = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern", "no_rope_layers")
+BY_LAYER += ("layers_block_type", "hybrid_override_pattern")
 
 
 def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     """The config with these keys. `section.key` is a key within a section, and there a null removes it."""
     changed = dict(config)
     for key, value in sorted(keys.items(), key=lambda item: (item[0].count("."), item[0] == THETA)):
-        section, _, name = key.partition(".")
+        section, _, name = (key := in_its_section(changed, key)).partition(".")
         parameters = changed[PARAMETERS] if isinstance(changed.get(PARAMETERS), dict) else {}
         kinds_of_layer = [kind for kind, rope in parameters.items() if isinstance(rope, dict)]
         if kinds_of_layer and section in (THETA, SCALING, PARAMETERS):
@@ -34,6 +36,23 @@ def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, 
         else:
             changed = _with_key(changed, key, value)
     return changed
+
+
+def in_its_section(config: Mapping[str, Any], key: str) -> str:
+    """The key, with `text_config.` before it if the config has its language model there, and else without."""
+    text, first = config.get(TEXT), key.partition(".")[0]
+    if not isinstance(text, dict):
+        return key.removeprefix(f"{TEXT}.")
+    is_of_text = first in text or first in (THETA, SCALING, PARAMETERS, SHARE)
+    return f"{TEXT}.{key}" if is_of_text and first not in config else key
+
+
+def with_lists_cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """The config with each list of its layers cut to the first so many. transformers rejects a longer one."""
+    if isinstance(config.get(TEXT), dict):
+        return config | {TEXT: with_lists_cut(config[TEXT], layers)}
+    lists = [key for key in BY_LAYER if isinstance(config.get(key), list | str)]
+    return config | {key: config[key][:layers] for key in lists}
 
 
 def _with_key(holder: dict[str, Any], key: str, value: Any, is_section: bool = False) -> dict[str, Any]:

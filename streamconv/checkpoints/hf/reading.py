@@ -14,7 +14,7 @@ from streamconv.checkpoints.hf import configs, copying, family_choice, naming, q
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.architecture import Architecture
-from streamconv.model.classifiers import scored_by
+from streamconv.model.classifiers import scored_by, scored_by_config
 from streamconv.model.family import Family
 from streamconv.model.inventory import Inventory
 from streamconv.model.ledger import Ledger
@@ -44,7 +44,8 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     inventory.enter(tensors, _unwrapper(tensors, family, ledger))
     _refuse_peft(family, needs, ledger)
     config = quantised.resolve(config, job, needs, ledger)
-    if family and needs_roles:
+    if family and config and needs_roles:
+        _refuse_unknown_classifier(config, family)
         _rename(inventory, family.renames)
     if family and config and needs_roles and _lacks_tower(family, job, ledger):
         whole = family
@@ -57,9 +58,7 @@ def interpret(tensors: dict[str, Tensor], checkpoint: Checkpoint, job: Job, need
     model = Model(format=checkpoint.format, config=config, files=companions.travelling(checkpoint))
     if family and config:
         inventory.leave_matching(family.stale, "a buffer that the model computes for itself")
-    if not (family and config) or (needs.tensors == "by name" and family.renames):
-        return copying.unchecked(model, ledger)
-    if family.is_copied_unchecked and needs.tensors == "by name" and not (job.set or job.config_only):
+    if not (family and config) or (needs.tensors == "by name" and _is_copied_unchecked(family, job, ledger)):
         return copying.unchecked(model, ledger)
     completed = family.complete_config(config, inventory.stored_names)
     reading = None if needs_roles else _matching_reading(completed, given or {}, family, job, needs, ledger)
@@ -96,6 +95,25 @@ def _refuse_peft(family: Family | None, needs: Needs, ledger: Ledger) -> None:
         if needs.tensors != "shown":
             raise RefusedError(problem)
         ledger.refuse(problem)
+
+
+def _is_copied_unchecked(family: Family, job: Job, ledger: Ledger) -> bool:
+    """Whether `hf` to `hf` leaves the tensors uncompared with the config."""
+    if _lacks_tower(family, job, ledger):
+        ledger.notes.append(
+            f"There is no vision tower, and {CONFIG} still describes one. Load only its language model: "
+            "transformers would make a tower of random weights."
+        )
+        return True
+    return bool(family.renames) or (family.is_copied_unchecked and not (job.set or job.config_only))
+
+
+def _refuse_unknown_classifier(config: dict[str, Any], family: Family) -> None:
+    if scored_by_config(config) and not family.class_named(name := config["architectures"][0]):
+        raise RefusedError(
+            f"The source is a {name!s:.80}, and streamconv knows no such classifier of {family.model_type}. "
+            "Only `--to hf` takes it."
+        )
 
 
 def _rename(inventory: Inventory, beginnings: Mapping[str, str]) -> None:

@@ -34,7 +34,7 @@ FORMATS = (
         proof="loaded and exported by Megatron-Bridge, logits compared with transformers",
         reader="megatron.reading",
         writer="megatron.bridge.writing",
-        options=tuple(name for name in _CORE if name not in ("dp", "megatron_impl")),
+        options=(*(name for name in _CORE if name not in ("dp", "megatron_impl")), "hf_class"),
         needs=Needs(target="megatron-bridge", training_state="carried"),
     ),
     Format(

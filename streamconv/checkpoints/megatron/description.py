@@ -53,6 +53,7 @@ class Stored(Struct, frozen=True):
     output_layer: score_heads.OutputLayer
     has_tower: bool
     has_predictions: bool
+    drops_predictions: bool
 
 
 class _Configured(Struct, frozen=True):
@@ -105,6 +106,9 @@ def described(
         hf = _configured_by_set(as_saved, source, job, needs, ledger)
     if job.set and hf.family:
         readings = {where: configs.settled(reading, hf.family, job) for where, reading in readings.items()}
+    if stored.drops_predictions:
+        readings = {where: reading.having(prediction_layers=0) for where, reading in readings.items()}
+    if readings[first] is not as_saved:
         args = args | keys_between(source, as_saved, readings[first])
     arch = readings[first].having(vocab=tokens.size)
 

@@ -65,8 +65,8 @@ class Output:
     def __init__(
         self, model: Model, layout: Layout, job: Job, ledger: Ledger, ckpt_format: str, more: Args | None = None
     ) -> None:
-        self.model, self.originals = shifts.as_stored(model)
         self.layout, self.ledger, self.run = layout, ledger, run_of(model)
+        self.model, self.originals = shifts.as_stored(model, self.run.originals if self.run else None)
         self.iteration = model.iteration
         self.vocab_rows = self._padded_vocab(job)
         self.own_args = self._model_args() | (more or {}) | self._checkpoint_args(ckpt_format)
@@ -90,8 +90,8 @@ class Output:
             "checkpoint_version": CHECKPOINT_VERSION,
             "iteration": self.iteration or 0,
         }
-        if originals := (self.run.originals if self.run else self.originals):
-            common[shifts.ORIGINALS] = originals
+        if self.originals:
+            common[shifts.ORIGINALS] = self.originals
         if self.run and self.run.progress:
             common |= runs.common_state(self.run.progress, self.model.arch, self.layout, self.ledger)
         return common

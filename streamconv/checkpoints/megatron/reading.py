@@ -1,5 +1,6 @@
 """From any Megatron checkpoint to a Model."""
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 from streamconv.checkpoints import companions
@@ -39,9 +40,9 @@ def _model(saved: DistFiles | RankFiles, job: Job, needs: Needs, ledger: Ledger)
     if args and any(name.endswith("shared_experts.gate_weight") for name in saved.names):
         args.setdefault("moe_shared_expert_gate", True)  # older releases have it in the layer spec alone
     output_layer = OutputLayer(saved.rows_of(names.HEAD), names.HEAD_BIAS in saved.names)
-    stored = Stored(
-        saved.vocab_rows, output_layer, saved.has_tower, any(name.startswith("mtp.") for name in saved.names)
-    )
+    predictions = [name for name in saved.names if name.startswith("mtp.")]
+    drops_predictions = bool(predictions) and all(any(fnmatchcase(n, glob) for glob in job.drop) for n in predictions)
+    stored = Stored(saved.vocab_rows, output_layer, saved.has_tower, bool(predictions), drops_predictions)
     found = described(args, opaque_args(saved.common), stored, checkpoint, job, needs, ledger)
     args, knows_vocab = vocabulary.restated(found.args, found.architecture.vocab), found.knows_vocab
     hybrid.require_same_layers(found.architecture, args)

@@ -14,6 +14,7 @@ from streamconv.model.architecture import Architecture
 from streamconv.model.model import Model
 from streamconv.model.roles import Role
 from streamconv.model.steps import Arithmetic
+from streamconv.operations.cast import cast
 from streamconv.operations.shift import Shift, original_if_unchanged
 from streamconv.tensors import Tensor
 
@@ -21,10 +22,15 @@ ORIGINALS = "streamconv_originals"
 Originals = dict[str, dict[str, Tensor]]  # for each role's name, its "original" and the sum that was "stored"
 
 
-def as_stored(model: Model) -> tuple[Model, Originals]:
-    """The model with Megatron's weights, and the originals of those that differ."""
+def as_stored(model: Model, of_run: Originals | None) -> tuple[Model, Originals]:
+    """The model with Megatron's weights, and the originals of those that differ. A run has its own, or none."""
     shifted = {role: step.pack(model.tensors[role]) for role, step in _steps(model.arch).items()}
-    originals = {str(role): {"original": model.tensors[role], "stored": tensor} for role, tensor in shifted.items()}
+    originals: Originals = {}
+    for role, stored in shifted.items():
+        if of_run is None:
+            originals[str(role)] = {"original": model.tensors[role], "stored": stored}
+        elif pair := of_run.get(str(role)):
+            originals[str(role)] = {part: cast(tensor, stored.dtype) for part, tensor in pair.items()}
     return replace(model, tensors=model.tensors | shifted) if shifted else model, originals
 
 
