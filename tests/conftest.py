@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 from dataclasses import dataclass
@@ -25,8 +26,15 @@ def pytest_collection_modifyitems(config, items):
     """--quick would skip a test once it asks for a consumer. One that names it need not prepare for that."""
     if config.option.quick:
         for item in items:
-            if not CONSUMERS.isdisjoint(item.function.__code__.co_names):
+            if names_a_consumer(item.function):
                 item.add_marker(pytest.mark.skip("--quick leaves out real consumers."))
+
+
+def names_a_consumer(test):
+    """Itself, or in a helper that it calls."""
+    helpers = [test.__globals__.get(name) for name in test.__code__.co_names]
+    functions = [test, *filter(inspect.isfunction, helpers)]
+    return any(not CONSUMERS.isdisjoint(function.__code__.co_names) for function in functions)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -159,6 +159,7 @@ def test_pinned_args_are_compared(is_described, tmp_path):
     assert streamconv.diff(a, b, ignore_setting="softmax_scale", **options).same
 
 
+@pytest.mark.slow
 def test_no_pinned_arg_is_refused_or_overlooked(tmp_path):
     plain = with_args(tmp_path / "plain", "llama")
     pinned = pinned_args.ONLY | trainer_args.ONLY
@@ -180,6 +181,7 @@ def test_a_pinned_arg_that_holds_an_object_is_never_the_same(tmp_path):
     assert "wide_residual" in streamconv.diff(a, b).settings[0]
 
 
+@pytest.mark.slow
 def test_code_that_a_run_config_names_is_compared_with_its_arguments(tmp_path):
     for alpha in 1, 2:
         streamconv.convert(tiny("llama").path, tmp_path / str(alpha), to="megatron-bridge")

@@ -64,6 +64,7 @@ def test_one_tensor_past_4_gib_takes_under_256_mib_and_gives_a_sound_zip64(tmp_p
         shutil.rmtree(out, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_a_transposed_tensor_larger_than_the_memory_option_stays_within_it(tmp_path, out):
     config = {"model_type": "gpt2", "n_embd": 2048, "n_inner": 32768, "n_layer": 1, "n_head": 8, "vocab_size": 128}
     synthetic.write(source := tmp_path / "gpt2", config, synthetic.tensors_of(config), None)
@@ -80,6 +81,7 @@ def made(folder, config, **options):
 
 @pytest.mark.parametrize("is_mapped", [True, False])
 @pytest.mark.parametrize("layout", [{"to": "megatron", "tp": 4}, {"to": "megatron-dist"}], ids=str)
+@pytest.mark.slow
 def test_each_source_byte_is_read_once_to_megatron_and_back(layout, is_mapped, tmp_path, out, monkeypatch):
     if not is_mapped:
         monkeypatch.setattr(mounts, "LOCAL_FILE_SYSTEMS", set())

@@ -218,7 +218,8 @@ def test_an_untrained_norm_comes_back_exactly_after_a_widening_reshard(tmp_path,
 
 @pytest.mark.parametrize("name", ["nemotron", "qwen3.5", "gpt-oss", "glm5-shared", "smollm3"])
 def test_fewer_layers_cut_the_configs_lists_of_them(name, out):
-    streamconv.convert(tiny(name).path, out, to="hf", set={"num_hidden_layers": 2}, drop=["*.layers.[2-9].*"])
+    kept = 4 if name == "nemotron" else 2  # transformers needs a layer of attention
+    streamconv.convert(tiny(name).path, out, to="hf", set={"num_hidden_layers": kept}, drop=[f"*.layers.[{kept}-9].*"])
     assert np.isfinite(logits_of(out, tiny(name).ids)).all()
 
 

@@ -272,6 +272,7 @@ def with_one_key_left_out(config):
 @pytest.mark.parametrize(
     ("family", "name"), [(family, model.name) for family, entry in ENTRIES.items() for model in entry.models]
 )
+@pytest.mark.slow
 def test_a_key_that_is_left_out_has_the_default_of_transformers(family, name):
     """A config as it is written by hand has older spellings; as transformers saves it, it has every key."""
     _, by_hand = ALL_CONFIGS[name]

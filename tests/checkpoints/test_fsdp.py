@@ -19,6 +19,7 @@ def test_what_fsdp_trained_and_saved_converts_and_matches(name, tmp_path, out):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
+@pytest.mark.slow
 def test_boxes_of_dtensor_are_put_together(name, tmp_path, refused):
     model, source = tiny(name), tmp_path / "dcp"
     consumer("fsdp_save").in_boxes(model.path, source)

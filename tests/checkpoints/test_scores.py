@@ -97,6 +97,7 @@ def test_megatrons_own_script_rejects_the_flags(tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "scored"), [*((name, scored) for name in NAMES for scored in AUTO), ("opt", "sequence")]
 )
+@pytest.mark.slow
 def test_each_class_comes_back_from_a_reshard_with_or_without_its_config(name, scored, tmp_path):
     source = classifier(tmp_path / "source", name, scored, 3)
     streamconv.convert(source, tmp_path / "ranks", to="megatron", tp=2, pp=2)

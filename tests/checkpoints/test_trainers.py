@@ -123,6 +123,7 @@ def test_the_flags_of_a_resharded_bridge_run_build_its_model(name, out, tmp_path
         ("llama3", {"share_embeddings_and_output_weights": ...}),
     ],
 )
+@pytest.mark.slow
 def test_fields_that_bridge_does_not_read_change_nothing(name, model, bridge, cli, out):
     exported(cli, bridge(name, model), out)
     assert gap(name, out) < 1e-4 and config_of(out)["max_position_embeddings"] >= 128
@@ -173,6 +174,7 @@ def test_an_activation_from_a_users_module_is_not_taken_for_its_namesake(bridge,
         ("yarn_rotary_scaling_factor", 4.0),
     ],
 )
+@pytest.mark.slow
 def test_code_that_a_run_config_names_is_refused_by_name(key, model, bridge, refused, cli, out):
     source = bridge("llama3", {key: model})
     for options in ["hf"], ["hf", "--hf-config", BRIDGE / "llama3"], ["megatron-dist"]:

@@ -180,6 +180,7 @@ def test_lost_and_frozen_ray_workers(seed, out):
     assert contents(opened, manifest=True) == clean(1, 0)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_80_percent_redoes_at_most_a_quarter(out):
     job = {"source": rig.source(0, 768), "destination": out, "workers": 2, **rig.LAYOUT}
     assert rig.convert(job, {"kill_past": 0.8})[0] == -signal.SIGKILL and not out.exists()
@@ -190,6 +191,7 @@ def test_a_run_killed_at_80_percent_redoes_at_most_a_quarter(out):
 
 
 @pytest.mark.parametrize("change", [{"source": 1}, {"dtype": "bf16"}, {"megatron_impl": "local"}], ids=str)
+@pytest.mark.slow
 def test_another_source_or_option_never_mixes_with_old_work(change, tmp_path, out):
     job = {"source": rig.source(0), "destination": out, **rig.LAYOUT}
     rig.convert(job, {"kill_past": 0.5})
@@ -201,6 +203,7 @@ def test_another_source_or_option_never_mixes_with_old_work(change, tmp_path, ou
 
 
 @pytest.mark.parametrize("damage", ["a record", "the first record", "a draft", "a draft's end", "a draft's byte"])
+@pytest.mark.slow
 def test_damaged_staging_costs_only_time(damage, out):
     job = {"source": rig.source(1), "destination": out, **JOBS[0]}
     rig.convert(job, {"kill_past": 0.7})
@@ -254,6 +257,7 @@ def test_a_source_that_changes_during_the_run_fails_it(change, tmp_path, out):
     assert list(out.parent.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_of_two_overlapping_runs_the_second_is_refused(out):
     job = {"source": rig.source(1), "destination": out, **JOBS[0]}
     first = rig.start(job, {"pause_past": 0.3})

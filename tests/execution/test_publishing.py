@@ -201,6 +201,7 @@ def test_the_gpu_path_writes_the_same_bytes(name, options, tmp_path, out, monkey
     )
 
 
+@pytest.mark.slow
 def test_without_a_gpu_asking_for_one_is_refused(out):
     done = rig.command(
         "convert", tiny("llama").path, out, "--to", "hf", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}
@@ -209,6 +210,7 @@ def test_without_a_gpu_asking_for_one_is_refused(out):
 
 
 @pytest.mark.parametrize("tp", [1, 8])
+@pytest.mark.slow
 def test_network_storage_is_read_once_in_large_reads_and_never_mapped(tp, tmp_path, out, monkeypatch):
     source = rig.source(0, 768)
     streamconv.convert(source, tmp_path / "mapped", to="megatron", tp=tp)

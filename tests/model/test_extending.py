@@ -96,6 +96,7 @@ def test_a_mistake_in_the_file_is_named(old, new, cause, tmp_path, refused):
     assert cause in refused(sinking(tmp_path / "hf"), "--to", "megatron", "--family", path)
 
 
+@pytest.mark.slow
 def test_mypy_checks_a_family_file(tmp_path):
     (wrong := tmp_path / "wrong.py").write_text(FILE.read_text().replace('Key("use_sinks", True)', "[Key]"))
     argv = [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={tmp_path}", FILE, wrong]

@@ -9,6 +9,7 @@ from streamconv.checkpoints.megatron.placement import Placement
 from streamconv.errors import RefusedError
 from streamconv.families import FAMILIES
 from streamconv.job import Job
+from streamconv.model.model import stand_ins
 from streamconv.model.rules import bind
 
 SMALL = {"num_hidden_layers": 2, "n_routed_experts": 4, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1}
@@ -104,7 +105,8 @@ def test_ranks_share_the_kv_groups_or_cut_through_each_evenly():
 
 
 def test_the_optimizer_has_parameters_in_the_order_of_transformer_engines_modules():
-    parameters = sorted(optimizer._parameters(placement(ep=2))[Rank(0, 0, 0)], key=lambda parameter: parameter.order)
+    by_rank = optimizer._parameters(placement(ep=2), stand_ins(DEEPSEEK))
+    parameters = sorted(by_rank[Rank(0, 0, 0)], key=lambda parameter: parameter.order)
     names = [
         parameter.name.removesuffix(".weight") for parameter in parameters if "mtp_model_layer" not in parameter.name
     ]

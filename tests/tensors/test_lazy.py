@@ -106,6 +106,7 @@ def stored_twins(draw, shape, dtype):
 @libraries
 @settings(max_examples=800, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_range_of_any_recipe_equals_eager_torch(arrays, data):
     tensor, eager = data.draw(recipes(depth=data.draw(st.integers(1, 6))))
     assert tensor.shape == eager.shape
