@@ -66,16 +66,18 @@ def _reference(location: str, config: dict[str, Any]) -> tuple[dict[str, Any], A
     return inputs, expected
 
 
+def _model_class(config: dict[str, Any]) -> Any:
+    named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    return named if is_model else transformers.AutoModelForCausalLM
+
+
 def _forward(location: str, config: dict[str, Any], inputs: dict[str, Any], **options: Any) -> tuple[Any, list[str]]:
     """Loads a model in transformers, and returns its logits and any loading problems. Remote code never runs."""
-    named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
-    kind: Any = (
-        named
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-        else transformers.AutoModelForCausalLM
-    )
     try:
-        model, loading = kind.from_pretrained(
+        own, _ = transformers.PretrainedConfig.get_config_dict(location, **options)
+        surrounds_output = "text_config" in own and "text_config" not in config
+        model, loading = _model_class(own if surrounds_output else config).from_pretrained(
             location, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )
         with torch.no_grad():

@@ -46,6 +46,9 @@ class Watched(Mapping[str, Any]):
         return len(self._config)
 
 
+MALFORMED = TypeError, LookupError, ArithmeticError, AttributeError  # what a setting raises over a senseless value
+
+
 class Fields:
     """An Architecture while it is read: a setting may look at any other field."""
 
@@ -82,7 +85,7 @@ class Fields:
                 values[field] = getattr(self, field)
             except SettingError as error:
                 errors.append(error)
-            except (TypeError, LookupError, ArithmeticError, AttributeError):
+            except MALFORMED:
                 errors.append(self._error(field, f"{_label(setting, field)} is malformed"))
         return values, errors
 
@@ -274,7 +277,7 @@ class Dialect(Struct, frozen=True):
         for field in self.settings:
             try:
                 values[field] = getattr(fields, field)
-            except SettingError:
+            except (SettingError, *MALFORMED):
                 return field
         return self.architecture_class(**values)
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from streamconv.blocks.moe_by_token import HashedMoe
+from streamconv.blocks.scaled_mlp import LayerEmbedding
+from streamconv.errors import RefusedError
 from streamconv.model.ledger import Ledger
 from streamconv.model.model import Model
 from streamconv.model.roles import EMBEDDING, HEAD, Role
@@ -34,6 +36,9 @@ def with_extra_tokens(model: Model, count: int, ledger: Ledger) -> Model:
     vocab = model.arch.vocab
     if model.arch.block(HashedMoe).hash_layers:
         ledger.refuse("--extra-vocab adds tokens that this model's table of experts has no rows for. Leave it out.")
+    by_layer = model.arch.block(LayerEmbedding)
+    if by_layer.layer_embedding_dim and vocab + count > by_layer.layer_embedding_vocab:
+        raise RefusedError("--extra-vocab adds tokens that the layers' own embedding has no rows for. Leave it out.")
 
     def extend(role: Role, tensor: Tensor) -> Tensor:
         rows, width = tensor.shape

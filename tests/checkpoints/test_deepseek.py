@@ -71,6 +71,15 @@ def one_weight(folder, codes, scales, block):
     return source
 
 
+def test_a_scheme_within_the_language_models_section_is_followed(tmp_path, out):
+    codes = torch.randn(20, 10).to(torch.float8_e4m3fn)
+    source = one_weight(tmp_path, codes, scales := scales_for(codes), BLOCK)
+    edit_config(source, quantization_config=..., text_config={"quantization_config": FP8})
+    streamconv.convert(source, out, to="hf", dtype="bf16")
+    assert torch.equal(weights(out)["w"], dequantised(codes, scales))
+    assert "quantization_config" not in config_of(out)["text_config"]
+
+
 def test_only_a_code_that_occurs_can_overflow(tmp_path, out, refused):
     values, scales = torch.full((128, 128), 2.0), torch.tensor([[1000.0]])
     source = one_weight(tmp_path, values.to(torch.float8_e4m3fn), scales, [128, 128])
@@ -161,3 +170,7 @@ def test_kimi_k2_is_known_by_its_own_model_type(tmp_path, out):
     assert config_of(out)["model_type"] == "kimi_k2"
     edit_config(out, model_type="deepseek_v3")
     assert tiny("kimi").gap(logits_of(out, tiny("kimi").ids)) == 0
+
+
+def test_no_groups_of_experts_are_refused(refused):
+    assert "n_group" in refused(tiny("deepseek").path, "--to", "megatron-dist", "--set", "n_group=0")

@@ -280,3 +280,19 @@ def test_training_goes_on_after_a_reshard(form, dtype, has_batched_linear, befor
     later = {name: value for name, value in later.items() if "decoder.layers.0.hyper_connection" not in name}
     is_same_arithmetic = dtype == "fp32" or before == after
     assert_carries_on(saved, later if is_same_arithmetic else {}, loaded, stepped, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"to": "hf"}, {"to": "megatron", "pp": 2}], ids=label)
+def test_the_count_of_prediction_layers_follows_a_drop(options, tmp_path, out):
+    streamconv.convert(with_prediction(tmp_path / "source"), tmp_path / "first", **options)
+    streamconv.convert(tmp_path / "first", out, to="hf", drop=["*mtp.*"])
+    assert same_bits(weights(out), weights(tiny(NAME).path))
+    assert config_of(out)["num_nextn_predict_layers"] == 0
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron-dist"])
+def test_plain_weights_lose_every_part_of_the_releases_scheme(to, tmp_path, out):
+    release = tiny(NAME).copy(tmp_path / "release", quantization_config={"quant_method": "fp8"}, expert_dtype="fp4")
+    streamconv.convert(tiny(NAME).path, tmp_path / "trained", to=to)
+    streamconv.convert(tmp_path / "trained", out, to="hf", hf_config=release)
+    assert not config_of(out).keys() & {"quantization_config", "expert_dtype"}

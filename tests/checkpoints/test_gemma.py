@@ -28,6 +28,7 @@ from tests.models import (
     SIGLIP,
     build,
     config_of,
+    edit_config,
     edit_weights,
     label,
     logits_of,
@@ -276,3 +277,39 @@ def test_the_refusal_of_kimi_k25_leads_to_its_language_model(refused, tmp_path, 
     assert model.gap(logits_of(out, model.ids)) < 1e-5
     streamconv.convert(model.path, tmp_path / "copy", to="hf")
     assert same_bits(weights(tmp_path / "copy"), weights(model.path))
+
+
+def test_the_scheme_within_a_borrowed_config_does_not_describe_plain_weights(tmp_path, out):
+    source = tiny("gemma4-vl-moe").copy(tmp_path / "release")
+    streamconv.convert(source, tmp_path / "run", to=BRIDGE)
+    scheme = {"quantization_config": {"quant_method": "compressed-tensors"}}
+    edit_config(source, text_config=config_of(source)["text_config"] | scheme)
+    streamconv.convert(tmp_path / "run", out, to="hf", hf_config=source)
+    assert "quantization_config" not in (out / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("setting", "named", "way_on"),
+    [
+        ("sliding_window_pattern=2", "--set layer_types=null", {"sliding_window_pattern": 2, "layer_types": None}),
+        (
+            "rope_local_base_freq=7",
+            "--set rope_parameters.sliding_attention.rope_theta",
+            {"rope_parameters.sliding_attention.rope_theta": 7.0},
+        ),
+    ],
+)
+def test_a_key_that_the_config_would_overrule_cannot_be_set(setting, named, way_on, refused, out):
+    model = tiny("gemma3")
+    assert named in refused(model.path, "--to", "hf", "--set", setting)
+    streamconv.convert(model.path, out, to="hf", set=way_on)
+    assert model.gap(logits_of(out, model.ids)) > 1e-3
+
+
+def test_extra_tokens_need_rows_in_the_embedding_of_each_layer(refused):
+    assert "--extra-vocab adds" in refused(tiny("gemma4-small").path, "--to", BRIDGE, "--extra-vocab", 20)
+
+
+def test_a_copy_without_one_of_two_towers_says_so(out):
+    notes = streamconv.convert(tiny("gemma4-vl-small").path, out, to="hf", drop=["*audio*"]).summary.notes
+    assert any("still describes *audio*" in note for note in notes)

@@ -121,3 +121,10 @@ def test_a_classifier_of_a_family_that_has_none_is_not_taken_for_a_language_mode
     source = tiny("qwen3.5-vl").copy(tmp_path / "source", architectures=["Qwen3_5ForSequenceClassification"])
     message = refused(source, "--to", "megatron-bridge")
     assert "no such classifier" in message and "--drop" not in message
+
+
+def test_the_whole_model_is_a_reference_for_its_language_model(tmp_path, out):
+    source = tiny("kimi-vl").path
+    streamconv.convert(source, tmp_path / "run", to="megatron-dist", drop=["*vision_tower.*", "*mm_projector.*"])
+    streamconv.convert(tmp_path / "run", out, to="hf")
+    assert streamconv.verify(out, logits=source).ok

@@ -27,7 +27,11 @@ from streamconv.model.settings import Config, Dialect, Reading, describe, flatte
 from streamconv.model.ways_on import flags_for, keys_between
 
 LAYERS = "num_hidden_layers"
-WINDOW_SWITCHES = {"use_sliding_window", "max_window_layers"}
+# Lists of the layers, each with the keys that count only in its absence.
+OVERRULING = {
+    "layer_types": {"use_sliding_window", "max_window_layers", "sliding_window_pattern", "full_attention_interval"},
+    "no_rope_layers": {"no_rope_layer_interval"},
+}
 # The entries of `auto_map` that make transformers run a model's own code.
 MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM")
 
@@ -42,10 +46,10 @@ def with_set(config: dict[str, Any] | None, job: Job, ledger: Ledger) -> dict[st
     of_rope = [in_its_section(config, key) for key in (THETA, SCALING, PARAMETERS)]
     of_text = [key for key in flattened(config) if key.startswith(f"{TEXT}.")]
     known = dict.fromkeys([*config, *of_text, *of_rope, *(family.dialect.keys if family else ())])
-    if config.get("layer_types") and job.set.keys() & WINDOW_SWITCHES and "layer_types" not in job.set:
-        ledger.refuse(
-            f"layer_types in {CONFIG} says which layers slide, whatever else is set. Add --set layer_types=null."
-        )
+    given = {key.removeprefix(f"{TEXT}.") for key in job.set}
+    for key, overruled in OVERRULING.items():
+        if flattened(config).get(in_its_section(config, key)) and given & overruled and key not in given:
+            ledger.refuse(f"{key} in {CONFIG} says what each layer is, whatever else is set. Add --set {key}=null.")
     numbers = {key.rpartition(".")[2] for key, value in flattened(config).items() if type(value) in (int, float)}
     for key, value in job.set.items():
         if isinstance(value, str) and key.rpartition(".")[2] in numbers:

@@ -6,6 +6,7 @@ from typing import Any
 from streamconv.errors import RefusedError
 
 THETA, SCALING, PARAMETERS = "rope_theta", "rope_scaling", "rope_parameters"
+LOCAL_THETA = "rope_local_base_freq"  # of Gemma 3's sliding layers, in transformers 4
 KINDS = ("rope_type", "type")
 SHARE, TEXT = "partial_rotary_factor", "text_config"
 NO_SCALING = (THETA, SHARE, "mrope_section", "mrope_interleaved")  # transformers 5 keeps these in the same section
@@ -20,11 +21,12 @@ def overridden(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, 
         section, _, name = (key := in_its_section(changed, key)).partition(".")
         parameters = changed[PARAMETERS] if isinstance(changed.get(PARAMETERS), dict) else {}
         kinds_of_layer = [kind for kind, rope in parameters.items() if isinstance(rope, dict)]
-        if kinds_of_layer and section in (THETA, SCALING, PARAMETERS):
+        if kinds_of_layer and section in (THETA, LOCAL_THETA, SCALING, PARAMETERS):
             if section != PARAMETERS or (name and name.partition(".")[0] not in kinds_of_layer):
+                kind = "sliding_attention" if section == LOCAL_THETA else kinds_of_layer[0]
                 raise RefusedError(
                     f"--set {key} means nothing: this config has a rope for each kind of layer. "
-                    f"Give the whole path, as in --set {PARAMETERS}.{kinds_of_layer[0]}.{THETA}=N."
+                    f"Give the whole path, as in --set {PARAMETERS}.{kind}.{THETA}=N."
                 )
             changed = _with_key(changed, key, value)
         elif name and isinstance(inner := changed.get(section), dict) and section == TEXT:
@@ -43,7 +45,7 @@ def in_its_section(config: Mapping[str, Any], key: str) -> str:
     text, first = config.get(TEXT), key.partition(".")[0]
     if not isinstance(text, dict):
         return key.removeprefix(f"{TEXT}.")
-    is_of_text = first in text or first in (THETA, SCALING, PARAMETERS, SHARE)
+    is_of_text = first in text or first in (THETA, LOCAL_THETA, SCALING, PARAMETERS, SHARE)
     return f"{TEXT}.{key}" if is_of_text and first not in config else key
 
 

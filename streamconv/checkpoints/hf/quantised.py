@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from streamconv.checkpoints.format import Needs
+from streamconv.checkpoints.hf.overrides import TEXT
 from streamconv.errors import RefusedError, some
 from streamconv.job import Job
 from streamconv.model.inventory import Encoded, decoded
@@ -15,16 +16,27 @@ from streamconv.tensors.dtypes import FP8
 
 SCALE = "_scale_inv"
 KEY = "quantization_config"
+EXPERTS_DTYPE = "expert_dtype"  # DeepSeek-V4 has this part of its scheme beside that key
 # Checkpoints of these schemes do not always say so in their config.
 TELLTALES = {".qweight": "gptq or awq", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes", "_blocks": "mxfp4"}
 
 
-def scheme(config: dict[str, Any] | None, ledger: Ledger) -> str | None:
-    for holder in config, (config or {}).get("text_config"):
+def _settings(config: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The quantization_config of the model, or else of the language model within it."""
+    for holder in config, (config or {}).get(TEXT):
         if isinstance(holder, dict) and isinstance(settings := holder.get(KEY), dict):
-            return str(
-                settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed scheme")
-            )
+            return settings
+    return None
+
+
+def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in config.items() if key not in (KEY, EXPERTS_DTYPE)}
+    return plain | {TEXT: _plain(config[TEXT])} if isinstance(config.get(TEXT), dict) else plain
+
+
+def scheme(config: dict[str, Any] | None, ledger: Ledger) -> str | None:
+    if (settings := _settings(config)) is not None:
+        return str(settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed scheme"))
     for name, tensor in ledger.inventory.unclaimed.items():
         if tensor.dtype.is_quantised:
             return f"fp8 without a {KEY}"
@@ -40,21 +52,21 @@ def without_scheme(config: dict[str, Any] | None, ledger: Ledger) -> dict[str, A
 
     This is for plain weights under the config of a quantised release, as after training from one.
     """
-    if not config or KEY not in config:
+    if not config or _settings(config) is None:
         return config
     ledger.notes.append(f"The weights are not quantised, so the config's {KEY} is left out.")
-    return {key: value for key, value in config.items() if key != KEY}
+    return _plain(config)
 
 
 def resolve(config: dict[str, Any] | None, job: Job, needs: Needs, ledger: Ledger) -> dict[str, Any] | None:
     """With --dtype, makes one tensor of each weight and its scale. Returns the config that then holds."""
     unclaimed, is_plain_needed = ledger.inventory.unclaimed, needs.tensors == "by role"
-    if config and KEY in config and _are_plain_weights(config, job, ledger):
+    if config and _settings(config) is not None and _are_plain_weights(config, job, ledger):
         config = without_scheme(config, ledger)
     method = scheme(config, ledger)
     if method is None:
         return config
-    block = config[KEY].get("weight_block_size") if config and method == "fp8" and KEY in config else None
+    block = (_settings(config) or {}).get("weight_block_size") if method == "fp8" else None
     if block and any(
         name.endswith(".weight") and name.removesuffix("weight") + "scale" in unclaimed for name in unclaimed
     ):
@@ -84,7 +96,7 @@ def resolve(config: dict[str, Any] | None, job: Job, needs: Needs, ledger: Ledge
         codes, scales = decoded(unclaimed[name]), decoded(unclaimed.pop(scale))
         unclaimed[name] = Encoded(codes.shape, dtype, (codes, scales), decode)
     assert config is not None
-    return {key: value for key, value in config.items() if key != KEY}
+    return _plain(config)
 
 
 def _are_plain_weights(config: dict[str, Any], job: Job, ledger: Ledger) -> bool:
@@ -93,7 +105,8 @@ def _are_plain_weights(config: dict[str, Any], job: Job, ledger: Ledger) -> bool
     Some schemes quantise plain weights as they load them. A borrowed config, or FP8 without a scale, is no such case.
     """
     inventory = ledger.inventory
-    types = {tensor.dtype for tensor in inventory.unclaimed.values()}
+    # DeepSeek-V4's table of experts is of integers, and no weight.
+    types = {tensor.dtype for name, tensor in inventory.unclaimed.items() if not name.endswith(".tid2eid")}
     if inventory.is_incomplete or not types or not all(dtype.is_float and not dtype.is_quantised for dtype in types):
         return False
     has_scales = any(name.endswith(("_scale", SCALE)) for name in inventory.unclaimed)

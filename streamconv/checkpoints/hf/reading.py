@@ -105,7 +105,14 @@ def _is_copied_unchecked(family: Family, job: Job, ledger: Ledger) -> bool:
             "transformers would make a tower of random weights."
         )
         return True
-    return bool(family.renames) or (family.is_copied_unchecked and not (job.set or job.config_only))
+    inventory = ledger.inventory
+    for glob in family.tower_globs:
+        names = [name for name in inventory.stored_names if fnmatchcase(name, glob)]
+        if names and all(map(inventory.was_dropped, names)):
+            ledger.notes.append(f"{CONFIG} still describes {glob}, for which transformers would make random weights.")
+    may_drop_predictions = job.drop and family.prediction_prefix  # which the config counts
+    needs_check = job.set or job.config_only or may_drop_predictions
+    return bool(family.renames) or (family.is_copied_unchecked and not needs_check)
 
 
 def _refuse_unknown_classifier(config: dict[str, Any], family: Family) -> None:

@@ -88,7 +88,10 @@ class RankFiles:
             labels = {name: self._label(RankKey(rank, key, name, 0)) for name in model if not _is_old_grouped(name)}
             inventory.enter({label: model[name].named(label) for name, label in labels.items()})
         inventory.leave_matching(["*_extra_state"], "FP8 scaling history, which Transformer Engine builds anew")
-        return arch, layout, self.placement.gather(self._fetch, inventory.stacked)
+        tensors = self.placement.gather(self._fetch, inventory.stacked)
+        if not arch.prediction_layers and any(name.startswith("mtp.") for name in self.names):
+            inventory.leave_matching(["*/embedding.*.weight"], "the copy that the dropped prediction layers had")
+        return arch, layout, tensors
 
     def _label(self, key: RankKey) -> str:
         return f"{self.layout.folder(key.rank)}/{FILE}/{key.model}/{key.name}"
