@@ -83,7 +83,7 @@ class Moe(Block, frozen=True):
             lambda args, fields: args.get("moe_router_group_topk") or fields.router_groups,
             lambda count, arch: {"moe_router_group_topk": count if count < arch.router_groups else None},
         ),
-        "router_group_best": Derived("moe_router_topk", lambda args, fields: fields.top_k // fields.router_top_groups),
+        "router_group_best": Derived("moe_router_topk", lambda args, f: f.top_k // max(f.router_top_groups, 1)),
         "shared_ffn": Key("moe_shared_expert_intermediate_size", 0, null=0),
         "shared_gate": Key("moe_shared_expert_gate", False),
         "balance_loss": Derived(

@@ -91,7 +91,7 @@ class ScaledMlp(Mlp, frozen=True):
         "windows": Derived("window_size", _read_windows, _write_windows, (SLIDES,)),
         "rope": Derived(
             "rope setting",
-            lambda args, fields: Rope(float(args.get(FULL_BASE) or 1e6), "proportional", share=args[FULL_SHARE]),
+            lambda args, fields: Rope(float(args.get(FULL_BASE) or 1e6), "proportional", share=float(args[FULL_SHARE])),
             lambda rope, arch: {FULL_BASE: rope.theta, FULL_SHARE: rope.share},
             (FULL_BASE, FULL_SHARE),
         ),

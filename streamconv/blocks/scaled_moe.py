@@ -45,7 +45,7 @@ class ScaledMoe(Moe, frozen=True):
         **scaled_mlp.ARGS_OF_BOTH,
         "rope": Derived(
             "rope setting",
-            lambda args, fields: Rope(base_of(args, 1), "proportional", share=args[SHARE]),
+            lambda args, fields: Rope(base_of(args, 1), "proportional", share=float(args[SHARE])),
             lambda rope, arch: write_bases(rope, arch) | {SHARE: rope.share},
             ("rotary_base", SHARE),
         ),

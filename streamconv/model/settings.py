@@ -46,9 +46,6 @@ class Watched(Mapping[str, Any]):
         return len(self._config)
 
 
-MALFORMED = TypeError, LookupError, ArithmeticError, AttributeError  # what a setting raises over a senseless value
-
-
 class Fields:
     """An Architecture while it is read: a setting may look at any other field."""
 
@@ -85,7 +82,7 @@ class Fields:
                 values[field] = getattr(self, field)
             except SettingError as error:
                 errors.append(error)
-            except MALFORMED:
+            except (TypeError, LookupError, ArithmeticError, AttributeError):
                 errors.append(self._error(field, f"{_label(setting, field)} is malformed"))
         return values, errors
 
@@ -277,7 +274,7 @@ class Dialect(Struct, frozen=True):
         for field in self.settings:
             try:
                 values[field] = getattr(fields, field)
-            except (SettingError, *MALFORMED):
+            except SettingError:
                 return field
         return self.architecture_class(**values)
 

@@ -313,3 +313,10 @@ def test_extra_tokens_need_rows_in_the_embedding_of_each_layer(refused):
 def test_a_copy_without_one_of_two_towers_says_so(out):
     notes = streamconv.convert(tiny("gemma4-vl-small").path, out, to="hf", drop=["*audio*"]).summary.notes
     assert any("still describes *audio*" in note for note in notes)
+
+
+def test_a_null_share_of_the_rope_in_a_run_config_is_refused(refused, tmp_path):
+    streamconv.convert(tiny("gemma4-moe").path, tmp_path / "run", to=BRIDGE)
+    path = tmp_path / "run" / FIRST / "run_config.yaml"
+    path.write_text(path.read_text().replace("global_rotary_percent: 0.5", "global_rotary_percent: null"))
+    assert "--ignore-setting" in refused(tmp_path / "run", "--to", "hf")
