@@ -6,7 +6,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from streamconv.blocks.mlp import mlp_parameters, mlp_rules
-from streamconv.model.architecture import Architecture, SizeOrZero, linear
+from streamconv.model.architecture import Architecture, Size, SizeOrZero, linear
 from streamconv.model.block import Args, Block, MegatronLayout, MegatronRule, Position, needs_transformer_engine
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import Rule
@@ -56,8 +56,8 @@ class Moe(Block, frozen=True):
     router_score: str = "softmax"
     router_bias: bool = False  # added to the scores that choose the experts, and not to their weights
     router_scale: float = 1.0
-    router_groups: SizeOrZero = 1
-    router_top_groups: SizeOrZero = 1
+    router_groups: Size = 1
+    router_top_groups: Size = 1
     router_group_best: SizeOrZero = 0  # a group's score is the sum of this many of its best experts
     shared_ffn: SizeOrZero = 0
     shared_gate: bool = False
@@ -83,7 +83,7 @@ class Moe(Block, frozen=True):
             lambda args, fields: args.get("moe_router_group_topk") or fields.router_groups,
             lambda count, arch: {"moe_router_group_topk": count if count < arch.router_groups else None},
         ),
-        "router_group_best": Derived("moe_router_topk", lambda args, f: f.top_k // max(f.router_top_groups, 1)),
+        "router_group_best": Derived("moe_router_topk", lambda args, fields: fields.top_k // fields.router_top_groups),
         "shared_ffn": Key("moe_shared_expert_intermediate_size", 0, null=0),
         "shared_gate": Key("moe_shared_expert_gate", False),
         "balance_loss": Derived(
