@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from streamconv.model.architecture import Architecture, SizeOrZero, linear
-from streamconv.model.block import Args, Block, MegatronLayout, MegatronRule, Position, fused_norm
+from streamconv.model.block import Block, MegatronLayout, MegatronRule, Position, fused_norm
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import COLUMNS, ROWS, Rule
 from streamconv.model.settings import Config, Key
@@ -22,6 +22,7 @@ class Mamba(Block, frozen=True):
     mamba_state_dim: SizeOrZero = 0
     mamba_groups: SizeOrZero = 0
     mamba_taps: SizeOrZero = 0
+    mamba_norm_eps: float = EPSILON_OF_MEGATRON
 
     ARGS = {
         "mamba_heads": Key("mamba_num_heads", lambda fields: 2 * fields.hidden // fields.mamba_head_dim),
@@ -29,6 +30,7 @@ class Mamba(Block, frozen=True):
         "mamba_state_dim": Key("mamba_state_dim", 128),
         "mamba_groups": Key("mamba_num_groups", 8),
         "mamba_taps": 4,
+        "mamba_norm_eps": EPSILON_OF_MEGATRON,
     }
     INERT_ARGS = ("mamba_chunk_size",)
 
@@ -73,13 +75,3 @@ class Mamba(Block, frozen=True):
     @classmethod
     def is_in_args(cls, args: Config) -> bool:
         return cls.LETTER in str(args.get("hybrid_layer_pattern") or "")
-
-    def megatron_notes(self, arch: Architecture) -> Iterator[str]:
-        if arch.norm_eps != EPSILON_OF_MEGATRON:
-            yield (
-                f"Megatron's Mamba norms use the epsilon {EPSILON_OF_MEGATRON:g}; those of transformers use the "
-                f"model's, {arch.norm_eps:g}. Neither has a setting for it, so their logits differ slightly."
-            )
-
-    def export_notes(self, arch: Architecture, args: Args) -> Iterator[str]:
-        return self.megatron_notes(arch)

@@ -50,7 +50,7 @@ class WideNormAttention(Attention, frozen=True):
         if self.wide_norms == "whole" and layout.tp > 1:
             yield "Megatron-Bridge cannot run this model's query and key norms under TP. Give --tp 1."
         if self.wide_norms == "whole" and arch.kv_heads != arch.heads:
-            yield "Megatron-Bridge needs num_key_value_heads to equal the number of heads. --to hf keeps it."
+            yield "Megatron-Bridge needs num_key_value_heads to equal num_attention_heads. --to hf keeps it."
 
     def megatron(self, arch: Architecture, layout: MegatronLayout) -> Iterator[Rule]:
         for rule in super().megatron(arch, layout):

@@ -91,6 +91,7 @@ NEMOTRON_H = Family(
         "mamba_state_dim": Key("ssm_state_size", 128),
         "mamba_groups": also_read_as("mamba_n_groups", Key("n_groups", 8)),
         "mamba_taps": also_read_as("mamba_d_conv", Key("conv_kernel", 4)),
+        "mamba_norm_eps": Derived("layer_norm_epsilon", lambda config, fields: fields.norm_eps),
         "experts": also_read_as("num_local_experts", Key("n_routed_experts", 8)),
         "expert_layers": Derived(
             "layers with experts", lambda c, f: tuple(n for n, letter in enumerate(f.layer_letters) if letter == "E")

@@ -228,3 +228,15 @@ def test_hf_class_names_the_family_of_a_run_for_bridge(refused, tmp_path, out):
     (run / "config.json").unlink()
     assert "--hf-class MinistralForCausalLM" in refused(run, "--to", "megatron-bridge")
     assert streamconv.convert(run, out, to="megatron-bridge", hf_class="MinistralForCausalLM").status == "converted"
+
+
+def test_mamba_has_only_megatrons_epsilon(refused, tmp_path):
+    source = tiny("nemotron").path
+    assert "layer_norm_epsilon (1e-06)" in refused(source, "--to", "megatron", "--set", "layer_norm_epsilon=1e-6")
+    streamconv.convert(source, run := tmp_path / "run", to="megatron")
+    (run / "config.json").unlink()
+    (path,) = run.rglob("*.pt")
+    saved = torch.load(path, weights_only=False)
+    saved["args"].norm_epsilon = saved["args"].layernorm_epsilon = 1e-6
+    torch.save(saved, path)
+    assert "The nearest, nemotron_h," in refused(run, "--to", "hf")

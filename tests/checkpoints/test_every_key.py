@@ -58,7 +58,6 @@ OTHER_VALUES = {
     "mlp_layer_types": [["dense", "sparse", "dense", "sparse"]],
     "indexer_types": [["full", "full", "shared", "shared"], ["full", "shared", "shared", "full"]],
     "no_rope_layers": [[0, 1, 1, 0]],
-    "layers_block_type": [["moe", "linear_attention", "linear_attention", "full_attention"]],
     "mtp_layers_block_type": [["full_attention", "mlp"]],
     "mlp_hidden_act": ["gelu", "mish"],
     "mamba_hidden_act": ["relu"],
@@ -150,6 +149,8 @@ def saved_config(family):
 
 
 def other_values(key, value):
+    if key in ("layers_block_type", "layer_types") and "mlp" in (value or ()):  # Nemotron's single blocks
+        return [value[::-1]]
     if key.endswith("layer_types") and (kinds := [kind for kind in value or () if kind in LAYER_TYPES]):
         return LAYER_TYPES[kinds[0]]
     if key == "layer_types" and value and len(value) == 6:

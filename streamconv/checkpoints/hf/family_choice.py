@@ -113,8 +113,13 @@ def _is_of_its_kind(family: Family, arch: Architecture) -> bool:
 
 
 def nearest(arch: Architecture, families: Iterable[Family]) -> Family:
-    """The family that lacks the fewest of the architecture's settings."""
-    return min(families, key=lambda family: (len(family.dialect.cannot_express(arch)), _rank(family)))
+    """The family that lacks the fewest of the architecture's settings. One that cannot even read them comes last."""
+
+    def distance(family: Family) -> float:
+        again = family.dialect.read_back(arch)
+        return math.inf if isinstance(again, str) else len(arch.differences(again))
+
+    return min(families, key=lambda family: (distance(family), _rank(family)))
 
 
 def _rank(family: Family) -> tuple[float, ...]:
