@@ -4,12 +4,20 @@ from msgspec.structs import replace
 
 from streamconv.families.deepseek_v3 import DEEPSEEK_V3, IN_BRIDGE
 from streamconv.families.spellings import counts, listed_expert_layers
-from streamconv.model.settings import Key, also_read_as
+from streamconv.model.settings import Config, Derived, Fields, Key, also_read_as
 
 SPEC = (
     "megatron.core.models.gpt.experimental_attention_variant_module_specs"
     ".get_transformer_block_with_experimental_attention_variant_spec"
 )
+TOP_K = Key("index_topk", 2048)
+
+
+def _read_top_k(config: Config, fields: Fields) -> object:
+    if not (count := TOP_K.read(config, fields)):
+        raise ValueError(f"{TOP_K.name} cannot be 0")  # that would be a model without indexers
+    return count
+
 
 DEEPSEEK_V32 = DEEPSEEK_V3.variant(
     model_type="deepseek_v32",
@@ -22,7 +30,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.variant(
         "rope_dim": Key("qk_rope_head_dim", 64),
         "experts": also_read_as(("num_local_experts", "num_experts"), Key("n_routed_experts", 256)),
         "expert_layers": listed_expert_layers(lambda config: config.get("first_k_dense_replace", 3)),
-        "index_top_k": Key("index_topk", 2048),
+        "index_top_k": Derived(TOP_K.name, _read_top_k, TOP_K.write),
         "index_heads": Key("index_n_heads", 64),
         "index_dim": Key("index_head_dim", 128),
         "index_loss": 1e-3,
