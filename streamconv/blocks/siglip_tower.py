@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from streamconv.blocks.native_tower import NativeTower, inert_in, section
 from streamconv.blocks.post_norm_layer import PROVIDERS
-from streamconv.model.architecture import MOST_LAYERS, Architecture, Size, SizeOrZero, linear
+from streamconv.model.architecture import MOST_LAYERS, Architecture, Size, SizeOrZero, layer_norm, linear
 from streamconv.model.block import Args, MegatronLayout, MegatronRule
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import ROWS, Rule
@@ -83,13 +83,13 @@ class SiglipTower(NativeTower, frozen=True):
         yield Parameter("vision_tower.embeddings.patch_embedding", (width,), "bias")
         yield Parameter("vision_tower.embeddings.position_embedding", ((tower.image_size // patch) ** 2, width))
         for layer in (f"vision_tower.encoder.layers.{n}" for n in range(tower.num_hidden_layers)):
-            yield from _layer_norm(f"{layer}.layer_norm1", width)
+            yield from layer_norm(f"{layer}.layer_norm1", width)
             for part in "k", "v", "q", "out":
                 yield from linear(f"{layer}.self_attn.{part}_proj", width, width, bias=True)
-            yield from _layer_norm(f"{layer}.layer_norm2", width)
+            yield from layer_norm(f"{layer}.layer_norm2", width)
             yield from linear(f"{layer}.mlp.fc1", tower.intermediate_size, width, bias=True)
             yield from linear(f"{layer}.mlp.fc2", width, tower.intermediate_size, bias=True)
-        yield from _layer_norm("vision_tower.post_layernorm", width)
+        yield from layer_norm("vision_tower.post_layernorm", width)
         yield Parameter(NORM, (width,))
         yield from linear(PROJECTION, arch.hidden, width)
 
@@ -110,7 +110,3 @@ class SiglipTower(NativeTower, frozen=True):
         yield from (rule for rule in super().megatron(arch, layout) if rule.name not in (NORM, PROJECTION))
         yield MegatronRule(NORM, (NORM,), has_extra_state=True)
         yield MegatronRule(PROJECTION, (PROJECTION,), split=ROWS, has_extra_state=True)
-
-
-def _layer_norm(module: str, width: int) -> list[Parameter]:
-    return [Parameter(module, (width,), param) for param in ("weight", "bias")]

@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from streamconv.model import config_keys
-from streamconv.model.architecture import MOST_LAYERS, Architecture, Rope, SizeOrZero, linear
+from streamconv.model.architecture import MOST_LAYERS, Architecture, Rope, SizeOrZero, layer_norm, linear
 from streamconv.model.block import Args, Block, MegatronLayout, MegatronRule, Position
 from streamconv.model.roles import Parameter
 from streamconv.model.rules import COLUMNS, ROWS, Rule
@@ -132,14 +132,14 @@ class VisionTower(Block, frozen=True):
         yield Parameter("vision.patches", (width,), "bias")
         yield Parameter("vision.positions", (self.vision_positions, width))
         for layer in (f"vision.{n}" for n in range(self.vision_layers)):
-            yield from _layer_norm(f"{layer}.attention_norm", width)
+            yield from layer_norm(f"{layer}.attention_norm", width)
             for module in "q", "k", "v", "out":
                 yield from linear(f"{layer}.{module}", width, width, bias=True)
-            yield from _layer_norm(f"{layer}.mlp_norm", width)
+            yield from layer_norm(f"{layer}.mlp_norm", width)
             yield from linear(f"{layer}.up", self.vision_ffn, width, bias=True)
             yield from linear(f"{layer}.down", width, self.vision_ffn, bias=True)
         for merger in self.mergers:  # the last has its norm before it joins the patches, and the others after
-            yield from _layer_norm(f"{merger}.norm", width if merger == "vision.merger" else merged)
+            yield from layer_norm(f"{merger}.norm", width if merger == "vision.merger" else merged)
             yield from linear(f"{merger}.up", merged, merged, bias=True)
             yield from linear(f"{merger}.down", self.vision_out, merged, bias=True)
 
@@ -180,7 +180,3 @@ class VisionTower(Block, frozen=True):
 
     def bridge_fields(self, arch: Architecture) -> Args:
         return {"spatial_merge_size": self.vision_merge}
-
-
-def _layer_norm(module: str, width: int) -> list[Parameter]:
-    return [Parameter(module, (width,), param) for param in ("weight", "bias")]

@@ -157,6 +157,10 @@ class Architecture(Struct, frozen=True, kw_only=True, dict=True):
         return {field: value for field, value in values.items() if field not in usual or value != usual[field]}
 
 
+def layer_norm(module: str, width: int) -> list[Parameter]:
+    return [Parameter(module, (width,), param) for param in ("weight", "bias")]
+
+
 def linear(module: str, outputs: int, inputs: int, bias: bool = False, experts: int = 0) -> Iterator[Parameter]:
     yield Parameter(module, (outputs, inputs), "weight", experts)
     if bias:
